@@ -1,0 +1,109 @@
+"""What the devices at hand are good at, and how a model should run on them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from transformer_jax.settings import Settings
+from transformer_jax.storage import cache_home
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Kernel = Literal["auto", "dense", "blockwise", "cudnn", "splash"]
+
+# The makers' dense 16-bit matrix rates, in TFLOP/s for one JAX device. The first match counts.
+PEAK_TERAFLOPS = {
+    "TPU v2": 22.5,
+    "TPU v3": 61.5,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6": 918,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "NVIDIA L4": 121,
+    "V100": 125,
+    "Tesla T4": 65,
+}
+
+
+class ComputeConfig(Settings):
+    attention: Kernel = "auto"
+    scan: bool = False
+    """Compiles one layer and loops over it, so depth costs no compilation time."""
+    remat: bool = False
+    """Keeps only each layer's input, and computes the layer again for the gradient."""
+    deterministic: bool = False
+    """Makes a GPU repeat its results bit for bit, which is slower. CPUs and TPUs always do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How a model runs. None of it changes the weights, or the results beyond rounding."""
+
+    dtype: Any = jnp.float32
+    """The type of the operands of matrix products. Weights and the residual stream stay float32."""
+    attention: Kernel = "auto"
+    scan: bool = False
+    remat: bool = False
+    target: str | None = None
+    """The platform to compile for, where it is not this machine's."""
+
+    @property
+    def platform(self) -> str:
+        return self.target or jax.default_backend()
+
+
+DEFAULT = Compute()
+
+
+def gpu_generation() -> float:
+    """NVIDIA's compute capability: 7.5 for a T4, 8.0 for an A100, and 0 for any other device."""
+    device = jax.local_devices()[0]
+    is_nvidia = "cuda" in device.client.platform_version.lower()
+    return float(device.compute_capability) if is_nvidia else 0.0
+
+
+def choose_dtype(precision: Precision, width: int, *, training: bool) -> Any:
+    """The type that a precision names. `auto` is the fastest one that trains safely here."""
+    if precision != "auto":
+        return jnp.dtype(precision).type
+    platform = jax.default_backend()
+    if platform == "tpu" or gpu_generation() >= 8:
+        return jnp.bfloat16
+    if gpu_generation() >= 7 and training:  # Only a trainer can react to an overflow.
+        return jnp.float16
+    # On a CPU the conversions cost a narrow model, or a step of decoding, more than they gain.
+    if platform == "cpu" and training and width >= 256 and _cpu_multiplies_bfloat16():
+        return jnp.bfloat16
+    return jnp.float32
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
+
+
+def peak_flops() -> float | None:
+    """One device's peak FLOP/s, where it is known."""
+    kind = jax.local_devices()[0].device_kind
+    return next((rate * 1e12 for name, rate in PEAK_TERAFLOPS.items() if name in kind), None)
+
+
+def device_memory() -> int:
+    """The bytes that one device can hold."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return int(stats.get("bytes_limit") or psutil.virtual_memory().total)
+
+
+def keep_compilations() -> None:
+    """Caches compiled programs on disk, unless the user has set JAX's cache up already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

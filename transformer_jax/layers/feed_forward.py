@@ -1,0 +1,49 @@
+"""The position-wise feed-forward layer."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+from jaxtyping import Array, Float
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.linear import Linear
+
+Activation = Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+class FeedForward(nnx.Module):
+    """down(f(up x)), or when gated, down(f(gate x) * up x). Gated SiLU is SwiGLU."""
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        *,
+        rngs: nnx.Rngs,
+        activation: Activation = "relu",
+        gated: bool = False,
+        bias: bool = True,
+        zero_output: bool = False,
+        compute: Compute = DEFAULT,
+    ) -> None:
+        linear = functools.partial(Linear, bias=bias, compute=compute, rngs=rngs)
+        self.gate = linear(width, hidden, axes=("embed", "hidden")) if gated else None
+        self.up = linear(width, hidden, axes=("embed", "hidden"))
+        self.down = linear(hidden, width, axes=("hidden", "embed"), zero=zero_output)
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        activate = ACTIVATIONS[self.activation]
+        if self.gate is None:
+            return self.down(activate(self.up(x)))
+        return self.down(activate(self.gate(x)) * self.up(x))

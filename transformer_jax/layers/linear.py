@@ -1,0 +1,89 @@
+"""Matrix products in mixed precision."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.sharding import Axes
+
+
+def product(equation: str, a: Array, b: Array, compute: Compute = DEFAULT) -> Array:
+    """An einsum of two arrays in the compute type, with a float32 result."""
+    if compute.dtype == jnp.float32:
+        # Accelerators round float32 operands unless told not to.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return jnp.einsum(equation, a, b, precision=jax.lax.Precision.HIGHEST)
+    return _narrow_product(equation, compute.dtype, a, b)
+
+
+def _einsum(equation: str, dtype: Any, a: Array, b: Array) -> Array:
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+
+
+# Autodiff would multiply the float32 cotangent in float32, which loses two thirds of the gain.
+_narrow_product = jax.custom_vjp(_einsum, nondiff_argnums=(0, 1))
+
+
+def _forward(equation: str, dtype: Any, a: Array, b: Array) -> tuple[Array, Any]:
+    narrow = a.astype(dtype), b.astype(dtype)
+    types = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
+    return _einsum(equation, dtype, *narrow), (narrow, types)
+
+
+def _backward(equation: str, dtype: Any, saved: Any, grad: Array) -> tuple[Array, Array]:
+    (a, b), (like_a, like_b) = saved
+    left, right, out = equation.replace("->", ",").split(",")
+    return (
+        _einsum(f"{out},{right}->{left}", dtype, grad, b).astype(like_a.dtype),
+        _einsum(f"{left},{out}->{right}", dtype, a, grad).astype(like_b.dtype),
+    )
+
+
+_narrow_product.defvjp(_forward, _backward)
+
+
+def weight(value: Array, axes: Axes) -> nnx.Param:
+    """A parameter that carries its logical axes."""
+    return nnx.Param(value, axes=axes)
+
+
+def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> Array:
+    """Random starting values with a given standard deviation."""
+    limit = deviation * math.sqrt(3)
+    return jax.random.uniform(rngs.params(), shape, minval=-limit, maxval=limit)
+
+
+class Linear(nnx.Module):
+    """x W + b. W starts with Glorot's variance, or at zero."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        rngs: nnx.Rngs,
+        bias: bool = True,
+        zero: bool = False,
+        axes: Axes = (None, None),
+        compute: Compute = DEFAULT,
+    ) -> None:
+        shape = (inputs, outputs)
+        start = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
+        self.kernel = weight(start, axes)
+        self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
+        self.compute = compute
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        rows = x.reshape(-1, x.shape[-1])
+        y = product("ni,io->no", rows, self.kernel[...], self.compute)
+        if self.bias is not None:
+            y += self.bias[...]
+        # An accelerator is short of memory bandwidth; a CPU is slow at 16-bit arithmetic.
+        dtype = jnp.float32 if self.compute.platform == "cpu" else self.compute.dtype
+        return y.reshape(*x.shape[:-1], -1).astype(dtype)

@@ -1,0 +1,50 @@
+"""Masks as descriptions, which become a dense square only where a kernel needs one.
+
+Segment ids say both what is padding and what belongs together: 0 is padding, and tokens attend
+only to tokens with their own id. An ordinary padding mask of ones and zeros is such an array.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    query_segments: Int[Array, "batch queries"] | None = None
+    key_segments: Int[Array, "batch keys"] | None = None
+    offset: Int[Array, ""] | None = None
+    """The first query's place among the keys, where it is not the first."""
+
+    def dense(self, queries: int, keys: int) -> Bool[Array, "#batch queries keys"] | None:
+        """True where a query may attend to a key. None if nothing is blocked."""
+        allowed = None
+        if self.causal:
+            places = jnp.arange(queries) + (0 if self.offset is None else self.offset)
+            allowed = (places[:, None] >= jnp.arange(keys))[None]
+        if self.key_segments is not None:
+            key_ids = self.key_segments[:, None, :]
+            visible = jnp.broadcast_to(key_ids != 0, (len(key_ids), queries, keys))
+            if self.query_segments is not None:
+                visible &= self.query_segments[:, :, None] == key_ids
+            allowed = visible if allowed is None else allowed & visible
+        return allowed
+
+
+def causal_mask() -> Mask:
+    """Each token sees itself and those before it."""
+    return Mask(causal=True)
+
+
+def padding_mask(real: Int[Array, "batch keys"], *, causal: bool = False) -> Mask:
+    """No token sees a key where `real` is 0."""
+    return Mask(causal, key_segments=real)
+
+
+def segment_mask(segments: Int[Array, "batch length"] | None, *, causal: bool = False) -> Mask:
+    """Examples packed into one row do not see each other."""
+    return Mask(causal, segments, segments)

@@ -1,0 +1,58 @@
+"""A model without its numbers: what is needed to create, shard, save and run its weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from transformer_jax import sharding
+from transformer_jax._flax import nnx
+
+Weights = dict[str, Array]
+"""A model's arrays by dotted name, such as `decoder.blocks.0.mixer.query.kernel`."""
+
+
+def _variables(state: nnx.State) -> dict[str, Any]:
+    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+
+
+def weights_of(model: nnx.Module) -> Weights:
+    return {name: variable.get_value() for name, variable in _variables(nnx.state(model)).items()}
+
+
+class Blueprint:
+    """Splits a model once, without allocating it, so that steps can run under plain `jax.jit`."""
+
+    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
+        self._build = build
+        self.abstract: Any = jax.eval_shape(lambda: build(nnx.Rngs(0)))
+        self._graph, state = nnx.split(self.abstract)
+        self._structure = jax.tree.structure(state)
+        variables = _variables(state)
+        self.shapes = {name: variable.get_value() for name, variable in variables.items()}
+        self.axes: dict[str, sharding.Axes] = {
+            name: variable.get_metadata().get("axes", (None,) * self.shapes[name].ndim)
+            for name, variable in variables.items()
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape.shape) for shape in self.shapes.values())
+
+    def initial(self, seed: int | Array) -> Weights:
+        return weights_of(self._build(nnx.Rngs(jax.random.key(seed))))
+
+    def merge(self, weights: Weights) -> Any:
+        state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
+        return nnx.merge(self._graph, state)
+
+    def placed(self, mesh: sharding.AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
+        """Each weight's shape, with its place on the mesh."""
+        return {
+            name: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=sharding.sharding(mesh, x.shape, self.axes[name])
+            )
+            for name, x in self.shapes.items()
+        }

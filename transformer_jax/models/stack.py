@@ -1,0 +1,198 @@
+"""Stacks of blocks: vectors in, vectors out."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.attention import KeysValues, Layout, MultiHeadAttention, Vectors
+from transformer_jax.layers.block import Block, Memory
+from transformer_jax.layers.dropout import Key, fold, split
+from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.masks import Mask, segment_mask
+from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.positions import positions_in, rotary_positions
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.sharding import constrain
+
+Segments = Int[Array, "batch length"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """All that a decoder keeps between steps: a value that is passed in and returned."""
+
+    layers: list[KeysValues]
+    real: Int[Array, "batch size"]
+    """1 at the places that hold a token, or will."""
+    index: Int[Array, ""]
+    """The next place to write. Rows share it, so short prompts leave gaps."""
+    position: Int[Array, "batch"]
+    """The next token's position in its own row."""
+    memories: list[Memory] | None
+
+    def select(self, rows: Int[Array, "beams"]) -> "Cache":
+        """The cache of the given rows, in which each source's beams must stay together."""
+        layers, real, position = jax.tree.map(
+            lambda x: x[rows], (self.layers, self.real, self.position)
+        )
+        return dataclasses.replace(self, layers=layers, real=real, position=position)
+
+
+def block_parts(
+    config: ModelConfig, cross: bool, compute: Compute, rngs: nnx.Rngs
+) -> dict[str, Any]:
+    """The arguments of `Block` for a config."""
+    attention = functools.partial(
+        MultiHeadAttention,
+        config.width,
+        config.heads,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        bias=config.attention_bias,
+        qk_norm=config.qk_norm,
+        dropout=config.attention_dropout if config.dropout else 0.0,
+        zero_output=config.zero_outputs,
+        compute=compute,
+        rngs=rngs,
+    )
+    return {
+        "mixer": attention(),
+        "cross_attention": attention() if cross else None,
+        "feed_forward": FeedForward(
+            config.width,
+            config.hidden,
+            activation=config.activation,
+            gated=config.gated,
+            bias=config.feed_forward_bias,
+            zero_output=config.zero_outputs,
+            compute=compute,
+            rngs=rngs,
+        ),
+        "norm": functools.partial(NORMS[config.norm], config.width, config.norm_epsilon),
+        "pre_norm": config.norm_place == "pre",
+        "dropout": config.dropout,
+    }
+
+
+def positions_of(x: Array, segments: Segments) -> Int[Array, "#batch length"]:
+    return jnp.arange(x.shape[1])[None] if segments is None else positions_in(segments)
+
+
+class Stack(nnx.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs,
+        causal: bool = False,
+        cross: bool = False,
+        compute: Compute = DEFAULT,
+    ) -> None:
+        layers = (cross and config.decoder_layers) or config.layers
+        self.blocks = nnx.List(
+            [Block(**block_parts(config, cross, compute, rngs)) for _ in range(layers)]
+        )
+        norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.norm = norm if config.norm_place == "pre" else None
+        self.config, self.causal, self.compute = config, causal, compute
+
+    def __call__(
+        self,
+        x: Vectors,
+        segments: Segments = None,
+        encoded: Vectors | None = None,
+        encoded_segments: Segments = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Vectors:
+        """The full pass. `encoded` is an encoder's output, for a stack with cross-attention."""
+        layout = self._layout(segment_mask(segments, causal=self.causal), positions_of(x, segments))
+        cross_mask = Mask(False, segments, encoded_segments)
+
+        def run(block: Block, x: Vectors, key: Key) -> Vectors:
+            memory = None if encoded is None else Memory(block.remember(encoded), cross_mask)
+            return block.run(x, layout, memory, dropout_key=key)[0]
+
+        if self.compute.remat:
+            run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
+        x = x.astype(jnp.float32)
+        if self.compute.scan:
+
+            def layer(x: Vectors, part: tuple[Block, Array]) -> tuple[Vectors, None]:
+                key = None if dropout_key is None else fold(dropout_key, part[1])
+                return run(part[0], x, key), None
+
+            x, _ = jax.lax.scan(layer, x, (self._stacked(), jnp.arange(len(self.blocks))))
+        else:
+            for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
+                x = run(block, x, key)
+        return self._finish(x)
+
+    def prefill(
+        self,
+        x: Vectors,
+        real: Int[Array, "batch length"],
+        room: int,
+        encoded: Vectors | None = None,
+        encoded_real: Segments = None,
+    ) -> tuple[Vectors, Cache]:
+        """The full pass over prompts, and their cache with room for further tokens."""
+        layout = self._layout(segment_mask(real, causal=True), positions_in(real))
+        memories = None
+        if encoded is not None:
+            mask = Mask(key_segments=encoded_real, offset=jnp.int32(0))
+            memories = [Memory(block.remember(encoded), mask) for block in self.blocks]
+        x, layers = self._decode(x, layout, memories, [None] * len(self.blocks))
+        return x, Cache(
+            jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 0), (0, room), (0, 0))), layers),
+            jnp.pad(real, ((0, 0), (0, room)), constant_values=1),
+            jnp.int32(x.shape[1]),
+            real.sum(axis=1),
+            memories,
+        )
+
+    def step(self, x: Vectors, cache: Cache) -> tuple[Vectors, Cache]:
+        """One more token for each row."""
+        mask = Mask(causal=True, key_segments=cache.real, offset=cache.index)
+        layout = self._layout(mask, cache.position[:, None])
+        x, layers = self._decode(x, layout, cache.memories, cache.layers)
+        return x, Cache(layers, cache.real, cache.index + 1, cache.position + 1, cache.memories)
+
+    def _decode(
+        self, x: Vectors, layout: Layout, memories: list[Memory] | None, pasts: list[Any]
+    ) -> tuple[Vectors, list[KeysValues]]:
+        layers = []
+        for index, (block, past) in enumerate(zip(self.blocks, pasts, strict=True)):
+            x, state = block.run(x, layout, memories[index] if memories else None, past)
+            layers.append(state)
+        return self._finish(x), layers
+
+    def _layout(self, mask: Mask, positions: Int[Array, "#batch length"]) -> Layout:
+        if "rotary" not in self.config.positions:
+            return Layout(mask)
+        return Layout(mask, rotary_positions(positions, self.config.depth, self.config.rotary_base))
+
+    def _finish(self, x: Vectors) -> Vectors:
+        return x if self.norm is None else self.norm(x)
+
+    def _stacked(self) -> Block:
+        """One block whose weights have a leading axis of layers.
+
+        Weights are stored layer by layer and stacked only here, so that checkpoints are the same
+        with and without scanning. On an accelerator the copy is made in the compute type.
+        """
+
+        def stack(*weights: nnx.Param) -> nnx.Param:
+            narrow = weights[0].ndim > 1 and self.compute.platform != "cpu"
+            dtype = self.compute.dtype if narrow else None
+            stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])
+            return weights[0].replace(constrain(stacked, None, *weights[0].axes))
+
+        return jax.tree.map(stack, *self.blocks, is_leaf=lambda x: isinstance(x, nnx.Param))

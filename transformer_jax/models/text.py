@@ -1,0 +1,170 @@
+"""Models of text: a stem that turns ids into vectors, stacks, and a head that gives logits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from transformer_jax._flax import nnx
+from transformer_jax.errors import UserError
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.dropout import Key, dropout, split
+from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
+
+Ids = Int[Array, "batch length"]
+Logits = Float[Array, "batch length vocabulary"]
+NextLogits = Float[Array, "batch vocabulary"]
+
+
+def check_ids(ids: Array | np.ndarray, vocabulary: int) -> None:
+    """Refuses ids out of range, where their values are known."""
+    if isinstance(ids, jax.core.Tracer):
+        return
+    ids = np.asarray(ids)
+    if (wrong := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        raise UserError(
+            f"The id {wrong[0]} is out of range: this model's ids run from 0 to {vocabulary - 1}. "
+            "Encode the text with the model's own tokenizer."
+        )
+
+
+class TextStem(nnx.Module):
+    """Adds positions to token vectors."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        learned = config.positions == "learned"
+        self.positions = (
+            LearnedPositions(config.context, config.width, rngs=rngs) if learned else None
+        )
+        self.config = config
+
+    def __call__(
+        self, x: Vectors, positions: Int[Array, "#batch length"], dropout_key: Key = None
+    ) -> Vectors:
+        if self.config.scale_embeddings:
+            x *= self.config.width**0.5
+        if self.positions is not None:
+            x += self.positions(positions)
+        if "sinusoidal" in self.config.positions:
+            x += sinusoidal_positions(positions, self.config.width)
+        return dropout(x, self.config.dropout, dropout_key)
+
+
+class Generator(nnx.Module):
+    """What the models that write text share: token vectors, a decoder and an output layer."""
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, cross: bool, compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        shape = vocabulary, config.width
+        self.embedding = Embedding(*shape, compute=compute, rngs=rngs)
+        self.head = (
+            None
+            if config.tie_embeddings
+            else Embedding(*shape, zero=config.zero_outputs, compute=compute, rngs=rngs)
+        )
+        self.decoder_stem = TextStem(config, rngs=rngs)
+        self.decoder = Stack(config, causal=True, cross=cross, compute=compute, rngs=rngs)
+        self.config, self.vocabulary = config, vocabulary
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        return (self.embedding if self.head is None else self.head).logits(hidden)
+
+    def step(self, tokens: Int[Array, "batch"], cache: Cache) -> tuple[NextLogits, Cache]:
+        """Feeds each row one token, and gives the logits of the next."""
+        x = self._embed(self.decoder_stem, tokens[:, None], cache.position[:, None])
+        hidden, cache = self.decoder.step(x, cache)
+        return self.logits(hidden[:, 0]), cache
+
+    def _prefill(
+        self,
+        ids: Ids,
+        real: Segments,
+        room: int,
+        encoded: Vectors | None = None,
+        encoded_real: Segments = None,
+    ) -> tuple[NextLogits, Cache]:
+        real = jnp.ones(ids.shape, jnp.int32) if real is None else (real != 0).astype(jnp.int32)
+        x = self._embed(self.decoder_stem, ids, positions_in(real))
+        hidden, cache = self.decoder.prefill(x, real, room, encoded, encoded_real)
+        last = jnp.argmax(real * jnp.arange(ids.shape[1]), axis=1)
+        return self.logits(jnp.take_along_axis(hidden, last[:, None, None], axis=1)[:, 0]), cache
+
+    def _embed(self, stem: TextStem, ids: Ids, positions: Array, key: Key = None) -> Vectors:
+        check_ids(ids, self.vocabulary)
+        return stem(self.embedding(ids), positions, key)
+
+
+class LanguageModel(Generator):
+    """A decoder alone. Segments mark padding with 0, and number the examples packed in a row."""
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
+    ) -> None:
+        super().__init__(config, vocabulary, False, compute, rngs)
+
+    def __call__(self, ids: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Logits:
+        return self.logits(self.hidden(ids, segments, dropout_key=dropout_key))
+
+    def hidden(self, ids: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Vectors:
+        keys = split(dropout_key, 2)
+        x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
+        return self.decoder(x, segments, dropout_key=keys[1])
+
+    def prefill(self, ids: Ids, real: Segments, room: int) -> tuple[NextLogits, Cache]:
+        """Reads prompts, padded on either side, and leaves room for more tokens."""
+        return self._prefill(ids, real, room)
+
+
+class EncoderDecoder(Generator):
+    """The Transformer of 2017. Source and target share their token vectors."""
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
+    ) -> None:
+        super().__init__(config, vocabulary, True, compute, rngs)
+        self.encoder_stem = TextStem(config, rngs=rngs)
+        self.encoder = Stack(config, compute=compute, rngs=rngs)
+
+    def __call__(
+        self,
+        source: Ids,
+        ids: Ids,
+        source_segments: Segments = None,
+        segments: Segments = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Logits:
+        """`ids` is the decoder's input: the start token, then the target without its last token."""
+        hidden = self.hidden(source, ids, source_segments, segments, dropout_key=dropout_key)
+        return self.logits(hidden)
+
+    def encode(self, source: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Vectors:
+        keys = split(dropout_key, 2)
+        x = self._embed(self.encoder_stem, source, positions_of(source, segments), keys[0])
+        return self.encoder(x, segments, dropout_key=keys[1])
+
+    def hidden(
+        self,
+        source: Ids,
+        ids: Ids,
+        source_segments: Segments = None,
+        segments: Segments = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Vectors:
+        keys = split(dropout_key, 3)
+        encoded = self.encode(source, source_segments, dropout_key=keys[0])
+        x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[1])
+        return self.decoder(x, segments, encoded, source_segments, dropout_key=keys[2])
+
+    def prefill(
+        self, source: Ids, real: Segments, room: int, start: int
+    ) -> tuple[NextLogits, Cache]:
+        """Encodes sources, feeds the decoder its start token, and leaves room for more tokens."""
+        ids = jnp.full((len(source), 1), start)
+        return self._prefill(ids, None, room, self.encode(source, real), real)

@@ -1,0 +1,58 @@
+"""The base of every config class."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from transformer_jax.errors import UserError, suggest
+
+Count = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
+Whole = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+Positive = Annotated[float, pydantic.Field(gt=0)]
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class Settings(pydantic.BaseModel):
+    """Frozen, typed settings that refuse unknown keys."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise UserError(self._explain(error.errors()[0])) from None
+
+    # Without this mark pydantic builds nested sections through `__init__`, one by one, and an error
+    # would lose the name of its section.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some settings changed."""
+        return type(self)(**{**dict(self), **changes})
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Every setting's dotted name."""
+        found = []
+        for name, field in cls.model_fields.items():
+            section = field.annotation
+            if isinstance(section, type) and issubclass(section, Settings):
+                found += [f"{name}.{inner}" for inner in section.names()]
+            else:
+                found.append(name)
+        return found
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] != "extra_forbidden":
+            return f"{key}={problem['input']} is not valid. {problem['msg']}."
+        value = problem["input"]
+        if isinstance(value, dict) and value:
+            key += f".{next(iter(value))}"
+        return f"There is no setting {key}. {suggest(key, cls.names())}"

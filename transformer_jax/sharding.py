@@ -1,0 +1,130 @@
+"""The device mesh, and the one table that maps logical axes onto it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from transformer_jax.errors import UserError
+from transformer_jax.settings import Count, Settings
+
+MESH_AXES = ("data", "fsdp", "tensor")
+RULES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),  # the examples of a batch
+    "embed": ("fsdp",),  # the model's width, in weights
+    "heads": ("tensor",),
+    "hidden": ("tensor",),  # the inside of the feed-forward layer
+    "vocabulary": ("tensor",),
+    "matrices": ("fsdp", "tensor"),  # a stack of whole matrices, in Muon
+}
+
+Axes = tuple[str | None, ...]
+AnyMesh = Mesh | AbstractMesh
+
+
+class MeshConfig(Settings):
+    data: Count | None = None
+    """Copies of the model. By default, all the devices that the other two axes leave."""
+    fsdp: Count = 1
+    """Splits the batch like `data`, and the weights and optimizer state too."""
+    tensor: Count = 1
+    """Splits the heads, the feed-forward layers and the vocabulary."""
+
+    def shape(self, devices: int) -> tuple[int, int, int]:
+        rest = self.fsdp * self.tensor
+        data = self.data or devices // rest
+        if data * rest == devices:
+            return data, self.fsdp, self.tensor
+        fix = (
+            f"mesh.data={devices // rest} would fit."
+            if devices % rest == 0
+            else f"mesh.fsdp times mesh.tensor can be {divisors(devices)}."
+        )
+        raise UserError(
+            f"The mesh (mesh.data={self.data or 'auto'}, mesh.fsdp={self.fsdp}, "
+            f"mesh.tensor={self.tensor}) does not divide the {devices} device(s). {fix}"
+        )
+
+
+def divisors(number: int) -> str:
+    """The divisors of a number, for a message."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return ", ".join(map(str, sorted({*small, *(number // n for n in small)})))
+
+
+def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh of all devices. Its axes are Auto: XLA fills in what the table leaves open."""
+    devices = devices or jax.devices()
+    shape = (config or MeshConfig()).shape(len(devices))
+    if devices[0].platform == "tpu":
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:  # Devices come host by host, so `tensor`, the busiest axis, stays within a host.
+        grid = np.array(devices).reshape(shape)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def abstract_mesh(config: MeshConfig, devices: int) -> AbstractMesh:
+    """A mesh of devices that need not be here."""
+    return AbstractMesh(config.shape(devices), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def shards(mesh: AnyMesh, axis: str) -> int:
+    """Into how many parts the mesh splits a logical axis."""
+    return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
+
+
+def partition(mesh: AnyMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+    """Looks each axis up in the table. One that the mesh does not divide stays whole."""
+
+    def place(size: int, axis: str | None) -> tuple[str, ...] | None:
+        if axis is None or size % shards(mesh, axis):
+            return None
+        return tuple(name for name in RULES[axis] if mesh.shape.get(name, 1) > 1) or None
+
+    return PartitionSpec(*(place(size, axis) for size, axis in zip(shape, axes, strict=True)))
+
+
+def sharding(mesh: AnyMesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:
+    return NamedSharding(mesh, partition(mesh, shape, axes))
+
+
+def active_mesh() -> AbstractMesh | None:
+    """The mesh in force, unless it has one device or the code already runs device by device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Names an activation's leading axes. It does nothing without a mesh."""
+    if (mesh := active_mesh()) is None:
+        return x
+    padded = (*axes, *[None] * (x.ndim - len(axes)))
+    return jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, padded))
+
+
+def on_mesh(mesh: AnyMesh, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `constrain` see the mesh while the function is traced."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*args, **kwargs)
+
+    return traced
+
+
+def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
+    """The rows of a global batch that this host's devices hold."""
+    parts = sharding(mesh, (rows,), ("batch",)).addressable_devices_indices_map((rows,))
+    return np.unique([np.arange(rows)[part] for part in parts.values()])
+
+
+def shard_batch(mesh: Mesh, batch: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
+    """Builds global arrays from this host's rows of a batch."""
+    by_row = sharding(mesh, (shards(mesh, "batch"),), ("batch",))
+    return {name: jax.make_array_from_process_local_data(by_row, x) for name, x in batch.items()}
