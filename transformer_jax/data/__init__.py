@@ -1,0 +1,1 @@
+"""From files to batches, with NumPy and Grain. Nothing here knows a model."""

@@ -1,0 +1,157 @@
+"""Batches as a pure function of the step, so a run resumes anywhere and on any number of hosts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
+
+import grain
+import numpy as np
+
+from transformer_jax.data import packing
+from transformer_jax.data.examples import Arrays, Examples, read_windows
+from transformer_jax.data.store import Numbers, Store, within
+from transformer_jax.data.tokenizer import Tokenizer
+
+Pick = Callable[[int], Numbers]
+"""Given a batch's number of rows, which of them to read. One past the last is all padding."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchSize:
+    """In examples, or in tokens on the longest side, padding included."""
+
+    examples: int | None = None
+    tokens: int | None = None
+
+    def rows(self, width: int, available: float = math.inf) -> int:
+        rows = self.examples or max((self.tokens or 0) // width, 1)
+        if not self.examples and rows > 32:
+            rows -= rows % 8  # so that it suits the usual numbers of devices
+        return int(min(rows, available))
+
+
+class Batches(Protocol):
+    per_epoch: int
+
+    def get(self, step: int, pick: Pick = np.arange) -> Arrays: ...
+
+
+def stream(batches: Batches, first: int, stop: int, pick: Pick = np.arange) -> Iterator[Arrays]:
+    """The batches of some steps, prefetched by Grain."""
+    if first >= stop:
+        return
+    steps = grain.MapDataset.range(first, stop).map(lambda step: batches.get(step, pick))
+    options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=8)
+    iterator = iter(steps.to_iter_dataset(options))
+    try:
+        yield from iterator
+    finally:
+        iterator.close()
+
+
+def peek(batches: Batches) -> tuple[int, Arrays]:
+    """The first batch's number of rows, and one of them."""
+    counts = []
+
+    def first_row(rows: int) -> Numbers:
+        counts.append(rows)
+        return np.arange(1)
+
+    batch = batches.get(0, first_row)
+    return counts[0], batch
+
+
+def _shuffled(count: int, seed: int, epoch: int, places: Numbers) -> Numbers:
+    """Some places of a permutation that is new each epoch, and never held in memory."""
+    key = int(np.random.default_rng([seed, epoch, count]).integers(2**32))
+    if count < 4096:  # Grain's permutation spends its time skipping over a block of 65,536.
+        return np.random.default_rng(key).permutation(count)[places]
+    shuffle = grain.experimental.index_shuffle
+    return np.array([shuffle(int(place), count - 1, key, 4) for place in places], np.int64)
+
+
+def _lay_out(flat: Mapping[str, np.ndarray], filled: Numbers, width: int) -> Arrays:
+    """Puts joined values into rows, each holding as many as `filled` says."""
+    real = np.arange(width) < filled[:, None]
+    arrays = {}
+    for name, values in flat.items():
+        arrays[name] = np.zeros(real.shape, np.float32 if values.dtype.kind == "f" else np.int32)
+        arrays[name][real] = values
+    return arrays
+
+
+class ExampleBatches:
+    """Every example once an epoch, packed or padded. Only a count of tokens can be packed."""
+
+    def __init__(
+        self, examples: Examples, size: BatchSize, context: int, pack: bool, seed: int = 0
+    ) -> None:
+        arrange = packing.packed if pack and not size.examples else packing.padded
+        self._buckets = arrange(examples.lengths, context)
+        self._rows = [size.rows(max(bucket.widths), len(bucket)) for bucket in self._buckets]
+        counts = [-(-len(b) // rows) for b, rows in zip(self._buckets, self._rows, strict=True)]
+        self._firsts = np.cumsum([0, *counts])
+        self.per_epoch = sum(counts)
+        self._examples, self._seed = examples, seed
+
+    def get(self, step: int, pick: Pick = np.arange) -> Arrays:
+        epoch, place = divmod(step, self.per_epoch)
+        (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([place]))
+        index = int(np.searchsorted(self._firsts, number, side="right")) - 1
+        bucket, size = self._buckets[index], self._rows[index]
+        picked = pick(size)
+        places = (number - self._firsts[index]) * size + picked
+        real = (picked < size) & (places < len(bucket))
+        rows = _shuffled(len(bucket), self._seed, epoch, places[real])
+
+        counts = bucket.edges[rows + 1] - bucket.edges[rows]
+        indices = bucket.members[np.repeat(bucket.edges[rows], counts) + within(counts)]
+        flat, row_of = self._examples.read(indices), np.repeat(np.flatnonzero(real), counts)
+        batch = {}
+        for side, (segments, names) in enumerate(self._examples.sides.items()):
+            lengths = self._examples.lengths[indices, side]
+            arrays = {name: flat[name] for name in names}
+            arrays[segments] = np.repeat(within(counts) + 1, lengths)
+            filled = np.bincount(row_of, lengths, minlength=len(picked))
+            batch |= _lay_out(arrays, filled, bucket.widths[side])
+        return batch
+
+
+class StreamBatches:
+    """Documents joined end to end and cut into full rows, at other places each epoch."""
+
+    def __init__(
+        self,
+        store: Store,
+        tokenizer: Tokenizer,
+        size: BatchSize,
+        context: int,
+        documents: int,
+        seed: int = 0,
+    ) -> None:
+        self._windows = -(-store.total // context) + 1  # A shift leaves a short one at each end.
+        self._size = size.rows(context, self._windows)
+        self.per_epoch = -(-self._windows // self._size)
+        self._store, self._tokenizer, self._context = store, tokenizer, context
+        self._documents, self._seed = documents, seed
+
+    def get(self, step: int, pick: Pick = np.arange) -> Arrays:
+        epoch, place = divmod(step, self.per_epoch)
+        picked = pick(self._size)
+        # The rows are spread evenly, as a last batch of a row or two would be a step of noise.
+        first, stop = (n * self._windows // self.per_epoch for n in (place, place + 1))
+        real = first + picked < stop
+        windows = np.full(len(picked), self._windows)
+        windows[real] = _shuffled(self._windows, self._seed, epoch, first + picked[real])
+        shift = np.random.default_rng([self._seed, epoch]).integers(self._context)
+        starts, stops = (
+            np.clip((windows + n) * self._context - shift, 0, self._store.total) for n in (0, 1)
+        )
+        flat = read_windows(self._store, self._tokenizer, starts, stops - starts)
+        batch = _lay_out(flat, stops - starts, self._context)
+        begins = batch.pop("begins")
+        if self._documents > 1:  # One document needs no segment ids, which spares cuDNN a mask.
+            segments = np.cumsum(begins, axis=1, dtype=np.int32) + 1
+            batch["segments"] = segments * (batch["weights"] > 0)
+        return batch

@@ -1,0 +1,140 @@
+"""Learns a byte-pair vocabulary, as a `tokenizer.json`. The tokenizers library 1.x has no trainer.
+
+Pieces are made of whole characters. A character outside the vocabulary is spelled as its UTF-8
+bytes, and nothing is normalised, so every text comes back exactly.
+"""
+
+import heapq
+import itertools
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import regex
+
+SPECIAL = ("<pad>", "<s>", "</s>")
+RESERVED = (*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)))
+# Merges stay within a run of letters, digits or signs, so no piece can spell a reserved token.
+# The zero-width joiners belong to words, as in Persian.
+WORDS = (
+    " ?[\\p{L}\\p{M}\u200c\u200d]{1,32}"
+    r"| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
+)
+WORD_BUDGET = 3_000_000
+"""Merges are learned from the commonest words, up to this many characters of distinct ones."""
+
+Pair = tuple[str, str]
+
+
+def learn_characters(texts: Iterable[str], size: int | None, *, prefix_space: bool) -> str:
+    letters: Counter[str] = Counter()
+    for text in texts:
+        letters.update(text)
+    return describe(_alphabet(letters, size), [], prefix_space=prefix_space)
+
+
+def learn_subwords(
+    texts: Iterable[str], size: int | None, corpus_characters: int, *, prefix_space: bool
+) -> str:
+    """With `prefix_space`, a sentence's first word is cut like the same word further on."""
+    pattern = regex.compile(WORDS)
+    words: Counter[str] = Counter()
+    for text in texts:
+        words.update(pattern.findall(" " + text if prefix_space else text))
+    letters: Counter[str] = Counter()
+    for word, count in words.items():
+        for letter in word:
+            letters[letter] += count
+    alphabet = _alphabet(letters, size)
+    taken = len(RESERVED) + len(alphabet)
+    size = size or min(32_000, taken + round(2 * math.sqrt(corpus_characters)))
+
+    common, known = words.most_common(), set(alphabet)
+    totals = itertools.accumulate(len(word) for word, _ in common)
+    chosen = {
+        word: count
+        for (word, count), total in zip(common, totals, strict=True)
+        if total <= WORD_BUDGET and known.issuperset(word)
+    }
+    return describe(alphabet, learn_merges(chosen, size - taken), prefix_space=prefix_space)
+
+
+def _alphabet(letters: Counter[str], size: int | None) -> list[str]:
+    return sorted(letter for letter, _ in letters.most_common((size or 32_000) - len(RESERVED)))
+
+
+def learn_merges(counts: dict[str, int], pieces: int) -> list[Pair]:
+    """Joins the commonest neighbours, again and again, while any pair occurs twice."""
+    words, weights = [list(word) for word in counts], list(counts.values())
+    frequency: dict[Pair, int] = defaultdict(int)
+    holders: dict[Pair, set[int]] = defaultdict(set)
+    for index, word in enumerate(words):
+        for pair in itertools.pairwise(word):
+            frequency[pair] += weights[index]
+            holders[pair].add(index)
+    queue = [(-count, pair) for pair, count in frequency.items()]
+    heapq.heapify(queue)
+
+    merges: dict[Pair, None] = {}
+    made: set[str] = set()
+    while queue and len(made) < pieces:
+        negative, best = heapq.heappop(queue)
+        if -negative != frequency[best]:  # An outdated entry: a current one is in the queue too.
+            continue
+        if frequency[best] < 2:
+            break
+        merges[best] = None
+        made.add("".join(best))
+        changes: dict[Pair, int] = defaultdict(int)
+        for index in holders.pop(best, ()):
+            for pair in itertools.pairwise(words[index]):
+                changes[pair] -= weights[index]
+            words[index] = _joined(words[index], best)
+            for pair in itertools.pairwise(words[index]):
+                changes[pair] += weights[index]
+                holders[pair].add(index)
+        for pair, change in changes.items():
+            if change:
+                frequency[pair] += change
+                heapq.heappush(queue, (-frequency[pair], pair))
+    return list(merges)
+
+
+def _joined(word: list[str], pair: Pair) -> list[str]:
+    result: list[str] = []
+    for piece in word:
+        if piece == pair[1] and result and result[-1] == pair[0]:
+            result[-1] += piece
+        else:
+            result.append(piece)
+    return result
+
+
+def describe(alphabet: Sequence[str], merges: Sequence[Pair], *, prefix_space: bool) -> str:
+    """The text of a `tokenizer.json`."""
+    pieces = dict.fromkeys([*RESERVED, *alphabet, *map("".join, merges)])
+    decoders: list[dict[str, object]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if prefix_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    split = {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Isolated", "invert": False}
+    description = {
+        "version": "1.0",
+        "added_tokens": [special_token(index, token) for index, token in enumerate(SPECIAL)],
+        "normalizer": {"type": "Prepend", "prepend": " "} if prefix_space else None,
+        "pre_tokenizer": split,
+        "post_processor": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {piece: index for index, piece in enumerate(pieces)},
+            "merges": merges,
+        },
+    }
+    return json.dumps(description, ensure_ascii=False)
+
+
+def special_token(index: int, content: str) -> dict[str, object]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": index, "content": content, "special": True, **flags}

@@ -1,0 +1,47 @@
+"""Where the text is, and how it becomes tokens."""
+
+import io
+from typing import Annotated, Literal
+
+import pydantic
+
+from transformer_jax.settings import Settings
+
+
+class DataConfig(Settings):
+    train: str | None = None
+    """A path, folder, glob or URL; `SOURCE,TARGET`; `tfds:NAME:SPLIT`; or `synthetic`."""
+    valid: str | None = None
+    """By default, a part of the training data is held out."""
+    test: str | None = None
+    holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.05
+    """The share held out when there is no `valid`, up to 1,000 sources or a million characters."""
+    columns: str | None = None
+    """By name or 0-based number, as `en,de` or `0,1`."""
+    encoding: str = "utf-8"
+    tokenizer: str | None = None
+    """An existing tokenizer (a file, folder or hub name) to use instead of training one."""
+    units: Literal["subwords", "characters"] = "subwords"
+    vocabulary: Annotated[int, pydantic.Field(ge=260, le=1_000_000)] | None = None
+    """The most tokens to learn, with 256 for bytes and 3 special ones. By default it grows with
+    the corpus, to 32,000."""
+    pack: bool = True
+    """Fills each row with several examples. Otherwise rows are padded, in up to four lengths."""
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    """How sacreBLEU finds words: `zh` or `char` without spaces, `none` for tokenised files."""
+    cache: str | None = None
+    """The folder for tokenised data. By default, in the user's cache folder."""
+
+    @pydantic.field_validator("columns", mode="before")
+    @classmethod
+    def _from_list(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name)
+        except LookupError:
+            raise ValueError("name one that Python knows, such as utf-8 or cp1252") from None
+        return name

@@ -1,0 +1,161 @@
+"""Picks the wanted columns out of tab-separated text, CSV and JSON Lines."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from transformer_jax.data.files import without_line_feeds
+from transformer_jax.errors import UserError
+
+Record = tuple[str, ...]
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+
+def parse_columns(setting: str | None, usual: Sequence[str]) -> list[str] | None:
+    if setting is None:
+        return None
+    columns = [column.strip() for column in setting.split(",")]
+    if len(columns) != len(usual):
+        raise UserError(
+            f"data.columns={setting} names {len(columns)} column(s), and this task needs "
+            f"{len(usual)}: {' and '.join(usual)}."
+        )
+    return columns
+
+
+def read_tsv(
+    lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
+) -> Iterator[Record]:
+    """Quotation marks are ordinary characters. There is a header only if columns are named."""
+    rows = _filled(enumerate((line.split("\t") for line in without_line_feeds(lines)), 1))
+    named = columns is not None and not all(column.isdecimal() for column in columns)
+    header = next(rows, (0, None))[1] if named else None
+    return _pick(rows, name, header, columns, usual)
+
+
+def read_csv(
+    lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
+) -> Iterator[Record]:
+    """The first row is the header, which also tells the delimiter."""
+    ahead, lines = itertools.tee(lines)
+    first = next((line for line in ahead if line.strip()), "")
+    del ahead  # It would keep every later line in memory.
+    reader = csv.reader(lines, delimiter=max(",;\t|", key=first.count), strict=True)
+
+    def checked(rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
+        for number, cells in rows:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise UserError(
+                    f"{name}, line {number}: {len(cells)} cells under a header of {len(header)}. "
+                    f'Put "quotation marks" around text that holds {reader.dialect.delimiter!r}.'
+                )
+            yield number, cells
+
+    try:
+        rows = _filled((reader.line_num, cells) for cells in reader)
+        for _, header in itertools.islice(rows, 1):
+            yield from _pick(checked(rows, header), name, header, columns, usual)
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {reader.line_num}: not valid CSV ({error}). Check its quotation marks "
+            "and line ends."
+        ) from None
+
+
+def read_jsonl(
+    lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
+) -> Iterator[Record]:
+    def objects() -> Iterator[tuple[int, Any]]:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield number, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(
+                    f"{name}, line {number}: not valid JSON ({error.msg}). "
+                    "Each line must hold one whole object."
+                ) from None
+
+    return read_objects(objects(), name, columns, usual)
+
+
+def read_objects(
+    objects: Iterable[tuple[int, Any]], name: str, columns: list[str] | None, usual: Sequence[str]
+) -> Iterator[Record]:
+    """The first object's keys serve as the header."""
+    keys: list[str] = []
+    for number, item in objects:
+        if not isinstance(item, Mapping):
+            raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
+        if isinstance(item.get("translation"), Mapping):  # the layout of Hugging Face's data sets
+            item = item["translation"]
+        if not keys:
+            header = list(item)
+            if not columns and len(header) != len(usual) and not set(usual) <= set(header):
+                raise _unclear(name, f"its keys are {', '.join(header)}", usual)
+            keys = [header[i] for i in _indices(name, header, columns, usual)]
+        yield tuple(_text(item, key, f"{name}, line {number}") for key in keys)
+
+
+def _text(item: Mapping[str, Any], key: str, where: str) -> str:
+    if key not in item:
+        raise UserError(f"{where}: there is no {key!r}. Give every line the same keys.")
+    value = "" if item[key] is None else item[key]
+    if isinstance(value, list | dict):
+        raise UserError(f"{where}: {key!r} is not text. Name a key that is, with data.columns.")
+    try:
+        return (value if isinstance(value, bytes) else str(value).encode()).decode()
+    except UnicodeError:
+        raise UserError(f"{where}: {key!r} holds half of a character. Mend that line.") from None
+
+
+def _filled(rows: Iterable[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(cell.strip() for cell in row[1]))
+
+
+def _pick(
+    rows: Iterator[Row],
+    name: str,
+    header: list[str] | None,
+    columns: list[str] | None,
+    usual: Sequence[str],
+) -> Iterator[Record]:
+    indices: list[int] = []
+    for number, cells in rows:
+        first = not indices
+        indices = indices or _indices(name, header, columns, usual)
+        if max(indices) >= len(cells):
+            raise UserError(
+                f"{name}, line {number}: {len(cells)} column(s), where {max(indices) + 1} are "
+                "needed. Separate the columns with tabs (or commas, in a .csv file), "
+                "or give two aligned files as SOURCE,TARGET."
+            )
+        if first and not columns and len(cells) > len(usual) and cells[indices[0]].isdecimal():
+            raise _unclear(name, f"its first column holds a number, {cells[indices[0]]}", usual)
+        yield tuple(cells[i] for i in indices)
+
+
+def _indices(
+    name: str, header: list[str] | None, columns: list[str] | None, usual: Sequence[str]
+) -> list[int]:
+    titles = [title.strip().casefold() for title in header or []]
+    if columns is None:
+        columns = list(usual) if set(usual) <= set(titles) else list(map(str, range(len(usual))))
+    for column in columns:
+        known = int(column) < len(titles) if column.isdecimal() else column.casefold() in titles
+        if header is not None and not known:
+            raise UserError(
+                f"{name} has no column {column!r}: its header is {header}. "
+                f"Choose the {' and '.join(usual)} with data.columns."
+            )
+    return [int(c) if c.isdecimal() else titles.index(c.casefold()) for c in columns]
+
+
+def _unclear(name: str, reason: str, usual: Sequence[str]) -> UserError:
+    return UserError(
+        f"It is not clear where {name} has its {' and '.join(usual)}: {reason}. "
+        "Choose with data.columns, by name or 0-based number."
+    )

@@ -1,0 +1,1 @@
+"""Greedy, sampling and beam search, over a step function and a cache."""

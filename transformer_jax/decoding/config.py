@@ -1,0 +1,67 @@
+"""How text is generated."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+import pydantic
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.errors import UserError
+from transformer_jax.settings import Count, NonNegative, Settings, Whole
+
+Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+"""Takes each row's newest token and the cache; gives the next token's logits and the new cache."""
+
+
+class DecodeConfig(Settings):
+    beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
+    length_penalty: float = 1.0
+    """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_k: Whole | None = None
+    """Samples among the k likeliest tokens. 0 is all of them."""
+    top_p: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
+    """Samples among the fewest likeliest tokens whose probabilities reach p."""
+    max_new_tokens: Count | None = None
+    max_length: Count | None = None
+    """The most tokens in the decoder's whole sequence: its prompt or start token counts too."""
+    seed: Whole = 0
+
+    @pydantic.model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if self.beams > 1 and self.temperature > 0:
+            raise UserError(
+                f"decode.beams={self.beams} searches, and decode.temperature={self.temperature} "
+                "samples. Set decode.beams=1 or decode.temperature=0."
+            )
+        return self
+
+    def updated(self, **options: Any) -> Self:
+        """These defaults under a caller's options. Asking for one method turns the other off."""
+        asked = type(self)(**options)
+        implied: dict[str, Any] = {}
+        if asked.beams > 1:
+            implied = {"temperature": 0.0}
+        elif asked.temperature > 0:
+            implied = {"beams": 1}
+        elif (asked.top_k or asked.top_p) and "temperature" not in options:
+            implied = {"beams": 1, "temperature": self.temperature or 1.0}
+        if asked.max_length or asked.max_new_tokens:
+            implied |= {"max_length": None, "max_new_tokens": None}
+        return self.replace(**implied | options)
+
+    def limit(self, prompt: int, default: int) -> int:
+        """How many tokens may follow a decoder's prompt of a given length."""
+        by_length = None if self.max_length is None else max(self.max_length - prompt, 0)
+        return min((n for n in (self.max_new_tokens, by_length) if n is not None), default=default)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecialTokens:
+    start: int = 0
+    """The first input of an encoder-decoder's decoder."""
+    ends: tuple[int, ...] = ()
+    banned: tuple[int, ...] = ()
+    """Never generated."""
