@@ -1,0 +1,34 @@
+# A Llama of 1.1 billion parameters with grouped heads, trained from scratch: add data.train.
+task: language-model
+data:
+  vocabulary: 32000
+model:
+  layers: 22
+  width: 2048
+  heads: 32
+  kv_heads: 4
+  feed_forward: 5632
+  context: 2048
+  activation: silu
+  gated: true
+  tie_embeddings: false
+  scale_embeddings: false
+  zero_outputs: true
+train:
+  steps: 50000
+  batch_size: 256
+  accumulate: 4  # Suits 8 devices, with mesh.fsdp=8.
+  patience: 0
+optimizer:
+  learning_rate: 4.0e-4
+  beta2: 0.95
+  weight_decay: 0.1
+  schedule: cosine
+  warmup: 2000
+  floor: 0.1
+compute:
+  scan: true
+  remat: true
+decode:
+  temperature: 0.8
+  top_k: 40

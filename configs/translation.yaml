@@ -1,0 +1,24 @@
+# A small, fast translator for your own pairs: add data.train=FILE or data.train=SOURCE,TARGET.
+# The vocabulary and the length of the run follow from the size of the data.
+task: translation
+model:
+  layers: 3
+  decoder_layers: 2
+  width: 128
+  heads: 4
+  context: 256
+  positions: rotary+sinusoidal  # The sinusoids tell cross-attention where a source token stands.
+  qk_norm: true
+  activation: squared_relu
+  zero_outputs: true
+  dropout: 0.1
+train:
+  batch_tokens: 2560
+  label_smoothing: 0.1
+optimizer:
+  name: muon
+  learning_rate: 0.006
+  muon_ratio: 2.5
+  warmup: 50
+decode:
+  beams: 4

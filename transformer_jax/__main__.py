@@ -1,0 +1,3 @@
+from transformer_jax.cli import main
+
+main()

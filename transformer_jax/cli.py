@@ -1,0 +1,167 @@
+"""The command line: arguments in, calls to the API, output out.
+
+Each command imports what it needs, so that `--help` does not wait for JAX.
+"""
+
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+import transformer_jax as tj
+from transformer_jax import presets as preset_files
+from transformer_jax.errors import UserError
+
+app = typer.Typer(
+    help="Train and run transformers in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset.")]
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder.")]
+Pairs = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Distributed = Annotated[bool, typer.Option("--distributed", help="Join a cluster of hosts.")]
+
+
+@app.command()
+def train(
+    config: ConfigName,
+    out: Annotated[str, typer.Option(metavar="RUN", help="The run's folder.")],
+    settings: Pairs = None,
+    distributed: Distributed = False,
+) -> None:
+    """Train a model, or resume the run that is in RUN."""
+    run = tj.train(config, out, _overrides(settings), distributed=distributed)
+    _print(_table({**run.scores, "report": run.report}))
+
+
+@app.command()
+def evaluate(
+    model: ModelName,
+    settings: Pairs = None,
+    as_json: AsJson = False,
+    distributed: Distributed = False,
+) -> None:
+    """Score a model on data.test."""
+    scores = tj.evaluate(model, _overrides(settings), distributed=distributed)
+    _print(json.dumps(scores) if as_json else _table(scores))
+
+
+@app.command()
+def predict(
+    model: ModelName,
+    settings: Pairs = None,
+    text: Annotated[list[str] | None, typer.Option(help="One input.")] = None,
+    files: Annotated[
+        list[str] | None, typer.Option("--input", metavar="FILE", help="One input a line.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="The model's task.")] = None,
+    as_json: AsJson = False,
+    distributed: Distributed = False,
+) -> None:
+    """Run a model on texts, on files, or on standard input."""
+    overrides = _overrides(settings) | ({"task": task} if task else {})
+    predictor = tj.load(model, overrides, distributed=distributed)
+    lines = _lines(files or [], predictor.config.data.encoding, stdin=not (text or files))
+
+    def shown(given: str, result: Mapping[str, Any] | None) -> str:
+        if as_json:
+            return json.dumps(result or {"text": ""}, ensure_ascii=False)
+        return predictor.task.show(given, result) if result else ""
+
+    for given, result in zip(text or [], predictor.predict(text or []), strict=True):
+        _print(shown(given, result))
+    typed = not files and sys.stdin is not None and sys.stdin.isatty()
+    for line, answer in predictor.predict_lines(lines, one_by_one=typed):
+        _print(shown(line, answer).replace("\n", "\\n").replace("\r", "\\r"))
+
+
+@app.command()
+def prepare(config: ConfigName, settings: Pairs = None) -> None:
+    """Tokenise the training data into data.cache, ahead of time."""
+    experiment = tj.prepare(config, _overrides(settings))
+    _print(_table({"steps a pass": experiment.data.batches.per_epoch, "steps": experiment.steps}))
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    settings: Pairs = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="By default, those here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a config's parameters, FLOPs, memory and sharding, without running it."""
+    from transformer_jax import planning
+
+    result = planning.plan(config, _overrides(settings), devices=devices)
+    _print(json.dumps(result) if as_json else planning.describe(result))
+
+
+@app.command()
+def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the presets, or print one to edit."""
+    print(preset_files.text(name).rstrip() if name else _table(preset_files.summaries()))
+
+
+@app.command()
+def demo(
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where its runs go.")] = "runs/demo",
+) -> None:
+    """Train a small translator and language model, without network."""
+    from transformer_jax.demo import tour
+
+    for paragraph in tour.run(out):
+        print(paragraph, end="\n\n", flush=True)
+
+
+def _overrides(pairs: list[str] | None) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UserError(f"{pair!r} is not a setting. Write KEY=VALUE, as in train.steps=100.")
+        overrides.pop(key, None)  # The order counts: the one given last decides.
+        overrides[key] = None if value in ("", "null") else value
+    return overrides
+
+
+def _lines(places: list[str], encoding: str, stdin: bool) -> Iterator[str]:
+    from transformer_jax.data import files
+
+    found = [file.lines(encoding) for place in places for file in files.find(place)]
+    if stdin:
+        found = [files.read_lines(sys.stdin.buffer, "Standard input", encoding)]
+    return files.without_line_feeds(itertools.chain.from_iterable(found))
+
+
+def _table(rows: Mapping[str, Any]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(
+        f"{name:{width}}  {round(value, 4) if isinstance(value, float) else value}"
+        for name, value in rows.items()
+    )
+
+
+def _print(text: str) -> None:
+    from transformer_jax.training import cluster
+
+    if cluster.is_first_host():
+        print(text, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="transformer-jax")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+            os._exit(2)  # An orderly exit would wait minutes for hosts that are still training.
+        sys.exit(2)

@@ -1,0 +1,45 @@
+"""The public names, each also `transformer_jax.NAME`."""
+
+from transformer_jax._flax import nnx
+from transformer_jax.api import evaluate, load, prepare, train
+from transformer_jax.config import Config, load_config
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.decoding.generate import generate
+from transformer_jax.errors import UserError
+from transformer_jax.experiment import Experiment
+from transformer_jax.layers.attention import MultiHeadAttention
+from transformer_jax.layers.block import Block
+from transformer_jax.layers.dot_product import scaled_dot_product_attention
+from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.masks import Mask, causal_mask, padding_mask, segment_mask
+from transformer_jax.layers.norms import LayerNorm, RMSNorm
+from transformer_jax.layers.positions import (
+    LearnedPositions,
+    rotary_positions,
+    sinusoidal_positions,
+)
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.parts import Decoder, DecoderBlock, Encoder, EncoderBlock
+from transformer_jax.models.text import EncoderDecoder, LanguageModel
+from transformer_jax.planning import plan
+from transformer_jax.predictor import Predictor
+from transformer_jax.run import Run
+from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
+from transformer_jax.tasks.base import Task
+
+Rngs = nnx.Rngs
+
+__all__ = [  # noqa: RUF022
+    # Training and running
+    "train", "evaluate", "load", "plan", "Run", "Predictor", "UserError",
+    # A loop of your own
+    "prepare", "Experiment", "Config", "load_config", "Task", "Tokenizer", "generate",
+    "MeshConfig", "make_mesh", "shard_batch",
+    # Models
+    "ModelConfig", "EncoderDecoder", "LanguageModel", "Encoder", "Decoder", "Rngs",
+    # Layers
+    "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
+    "Block", "EncoderBlock", "DecoderBlock",
+    "Mask", "causal_mask", "padding_mask", "segment_mask",
+    "sinusoidal_positions", "rotary_positions", "LearnedPositions",
+]  # fmt: skip

@@ -1,0 +1,128 @@
+"""A run from start to end: checks, the loop, and the report."""
+
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+
+from transformer_jax import resume, sharding
+from transformer_jax.config import PLACES, Config, load_config
+from transformer_jax.data.batches import peek
+from transformer_jax.experiment import Experiment
+from transformer_jax.predictor import Predictor
+from transformer_jax.report import run_report
+from transformer_jax.tasks.base import Scores
+from transformer_jax.training import checkpoints, cluster, memory
+from transformer_jax.training.checkpoints import Progress
+from transformer_jax.training.lease import Lease
+from transformer_jax.training.loop import Loop
+from transformer_jax.training.metrics import Row, read_rows
+from transformer_jax.training.run_folder import REPORT, RunFolder
+from transformer_jax.training.step import Trainer
+
+log = logging.getLogger(__name__)
+
+REPORTED_EXAMPLES = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever its path can."""
+
+    path: str
+    scores: Scores
+    """On the validation split, with the best weights."""
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    @property
+    def report(self) -> str:
+        return f"{self.path}/{REPORT}"
+
+    @property
+    def metrics(self) -> list[Row]:
+        return read_rows(RunFolder(self.path))
+
+
+def train(config: Config, folder: RunFolder) -> Run:
+    """Every check comes before the first write to the folder."""
+    config.check_mesh(jax.device_count(), training=True)
+    experiment, resuming = _experiment_for(folder, config)
+    trainer, data, lease = _checked_trainer(experiment), experiment.data, Lease(folder)
+    valid = experiment.task.batches(data.valid, config.train.batch)
+
+    def claim() -> None:
+        lease.acquire()
+        if resuming:
+            folder.write_settings(config.model_dump())
+        else:
+            folder.begin(config.model_dump(), experiment.task.files(data), data.fingerprints)
+
+    try:
+        cluster.on_first_host(claim)
+        return _report(experiment, folder, Loop(trainer, data.batches, valid, folder, lease).run())
+    finally:
+        lease.release()
+
+
+def _experiment_for(folder: RunFolder, config: Config) -> tuple[Experiment, bool]:
+    """Reads the data, and refuses a folder that it would damage. Also tells whether it resumes."""
+    stored = folder.settings()
+    if stored is None or checkpoints.latest_progress(folder) is None:
+        experiment = Experiment(config)
+        if stored is None:
+            folder.check_free(experiment.task.files(experiment.data))
+        return experiment, False
+    saved = load_config(Config(), stored)
+    resume.check_settings(folder, saved, config)
+    same_tokenizer = saved.data.tokenizer == config.data.tokenizer
+    experiment = Experiment(config, folder if same_tokenizer else None)
+    resume.check_data(folder, experiment.data.fingerprints)
+    return experiment, True
+
+
+def _checked_trainer(experiment: Experiment) -> Trainer:
+    config, data = experiment.config, experiment.data
+    trainer = experiment.trainer(sharding.make_mesh(config.mesh))
+    compute = config.how_to_compute(training=True)
+    rows, batch = peek(data.batches)
+    memory.check_fits(memory.estimate(trainer, compute, batch, rows))
+    # Tracing finds what remains, such as a kernel that cannot serve, and compiles nothing.
+    if compute.attention != "auto":
+        jax.eval_shape(
+            experiment.task.loss, trainer.blueprint.abstract, batch, np.zeros(2, "uint32")
+        )
+    log.info(
+        "Training %s parameters for %s steps (%.3g passes) in %s on %d device(s): %s.",
+        f"{trainer.blueprint.parameters:,}",
+        f"{trainer.steps:,}",
+        trainer.steps / data.batches.per_epoch,
+        compute.dtype.__name__,
+        jax.device_count(),
+        jax.devices()[0].device_kind,
+    )
+    return trainer
+
+
+def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Run:
+    config, task = experiment.config, experiment.task
+    best = Predictor(config, task, sharding.make_mesh(config.mesh), folder)
+    examples = experiment.data.valid[:REPORTED_EXAMPLES]
+    loss = progress.best_loss
+    if loss is None:  # It was stopped before any validation, and then shortened.
+        loss = best.mean_loss(examples)[0]
+    own, samples = task.assess(best.model, best.mesh, examples, loss)
+    samples += task.samples(best.model, best.mesh, examples)
+    step = progress.best_step or progress.step
+    scores = {"step": step, "examples": len(examples), "loss": loss, **own}
+
+    def write() -> None:
+        # A report gets passed around, and an address of data may hold a password.
+        shown = {key: value for key, value in config.flat().items() if key not in PLACES}
+        title = f"{folder.place.rpartition('/')[2]}: {config.task}"
+        folder.write(REPORT, run_report.render(title, read_rows(folder), scores, samples, shown))
+
+    cluster.on_first_host(write)
+    return Run(folder.place, scores)

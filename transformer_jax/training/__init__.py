@@ -1,0 +1,1 @@
+"""The one loop, and all that keeps it running. Nothing here knows a task by name."""

@@ -1,0 +1,48 @@
+"""How long to train, on how much at a time, and when to look up."""
+
+import math
+
+from transformer_jax.data.batches import BatchSize
+from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
+
+USUAL_STEPS = 4000
+MOST_EPOCHS = 30
+
+
+class TrainConfig(Settings):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    """With neither, whole passes that make about 4,000 steps: at least 1 and at most 30."""
+    seed: Whole = 0
+    batch_size: Count | None = None
+    """Examples in a batch, over all devices."""
+    batch_tokens: Count | None = None
+    """Or tokens in a batch, padding included. With neither, 4,096."""
+    accumulate: Count = 1
+    """Runs a batch in this many pieces, to save memory."""
+    label_smoothing: Rate = 0.0
+    average: Rate = 0.0
+    """The decay of a moving average of the weights, which is what is validated and loaded."""
+    patience: Whole = 5
+    """Stops after this many validations without a new best. 0 never stops."""
+    log_every: Count = 10
+    eval_every: Count | None = None
+    """By default, ten times in a run, but no more often than 100 steps nor less than 2,000."""
+    checkpoint_every: Count | None = None
+    checkpoint_minutes: Positive = 3.0
+    profile_step: Count | None = None
+    """Records a profiler trace of five steps, starting with this one."""
+    peak_teraflops: Positive | None = None
+    """One device's peak rate, for utilisation on a device that is not in our table."""
+
+    @property
+    def batch(self) -> BatchSize:
+        return BatchSize(self.batch_size, self.batch_tokens or 4096)
+
+    def length(self, per_epoch: int) -> int:
+        """The run's length in steps."""
+        epochs = self.epochs or min(math.ceil(USUAL_STEPS / per_epoch), MOST_EPOCHS)
+        return self.steps or max(int(epochs * per_epoch), 1)
+
+    def validation_interval(self, steps: int) -> int:
+        return self.eval_every or min(max(math.ceil(steps / 100) * 10, 100), 2000)

@@ -1,0 +1,45 @@
+"""The loss over a whole split, on all devices."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.data.batches import Batches, stream
+from transformer_jax.models.blueprint import Blueprint, Weights
+from transformer_jax.tasks.base import Batch, Loss, Task
+from transformer_jax.training.step import in_pieces
+
+
+def whole_rows(mesh: sharding.AnyMesh, rows: int, pieces: int) -> int:
+    """A batch's rows, with enough of padding for each piece to divide among the devices."""
+    return rows + -rows % (sharding.shards(mesh, "batch") * pieces)
+
+
+def feed(batches: Batches, first: int, stop: int, mesh: Mesh, pieces: int) -> Iterator[Batch]:
+    """Batches on the devices. Each host reads only the rows that its own devices hold."""
+
+    def pick(rows: int) -> np.ndarray:
+        return sharding.local_rows(mesh, whole_rows(mesh, rows, pieces))
+
+    return (sharding.shard_batch(mesh, batch) for batch in stream(batches, first, stop, pick))
+
+
+class Scorer:
+    def __init__(self, task: Task, blueprint: Blueprint, mesh: Mesh, pieces: int = 1) -> None:
+        def loss(weights: Weights, batch: Batch) -> Loss:
+            model = blueprint.merge(weights)
+            return Loss(*in_pieces(lambda piece, _: task.loss(model, piece), batch, pieces))
+
+        self._loss = jax.jit(sharding.on_mesh(mesh, loss), out_shardings=sharding.sharding(mesh))
+        self._mesh, self._pieces = mesh, pieces
+
+    def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
+        """The mean loss, and the number of tokens or examples that it is over."""
+        total = weight = 0.0
+        for batch in feed(batches, 0, batches.per_epoch, self._mesh, self._pieces):
+            loss = jax.device_get(self._loss(weights, batch))
+            total, weight = total + float(loss.total), weight + float(loss.weight)
+        return total / (weight or 1), weight

@@ -1,0 +1,105 @@
+"""One trainer to a run folder.
+
+File locks do not reach across Google Drive or a bucket, so the holder keeps rewriting a small file.
+A newcomer on the same machine asks whether that process lives. One elsewhere watches the file, and
+takes over if it stays the same. No two clocks are ever compared.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import Any
+
+import psutil
+
+from transformer_jax.errors import UserError
+from transformer_jax.storage import Folder, writing
+
+NAME = "lease.json"
+BEAT_SECONDS = 2.0
+SILENT_BEATS = 10
+
+
+def _machine() -> str:
+    """Names the set of processes that this one can see. A container has its own."""
+    namespace = "/proc/self/ns/pid"
+    inside = os.readlink(namespace) if os.path.exists(namespace) else ""
+    return f"{socket.gethostname()} {inside}"
+
+
+class Lease:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._holder = {
+            "token": uuid.uuid4().hex,
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "born": psutil.Process().create_time(),
+        }
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def acquire(self) -> None:
+        self._folder.make()
+        if (other := self._read()) is not None:
+            if self._lives(other) or self._read() != other:
+                raise self._taken()
+            self._folder.remove(NAME)
+        with writing(self._folder.place):
+            try:
+                with self._folder.fs.open(self._folder.path(NAME), "xb") as file:
+                    file.write(json.dumps(self._holder).encode())
+            except FileExistsError:
+                raise self._taken() from None
+        self._heart.start()
+
+    def check(self) -> None:
+        """Raises if another trainer has taken over, as one may after this machine has slept."""
+        if (holder := self._read()) and holder.get("token") != self._holder["token"]:
+            raise self._taken()
+
+    def release(self) -> None:
+        if self._heart.ident is not None:
+            self._released.set()
+            self._heart.join()
+            with contextlib.suppress(UserError):
+                self.check()
+                self._folder.remove(NAME)
+
+    def _beat(self) -> None:
+        while not self._released.wait(BEAT_SECONDS):
+            # The trainer's own checks and writes report these errors.
+            with contextlib.suppress(UserError, OSError):
+                self.check()
+                self._folder.write_json(NAME, self._holder | {"beat": time.time()})
+
+    def _read(self) -> dict[str, Any] | None:
+        try:
+            return dict(self._folder.read_json(NAME))
+        except FileNotFoundError:
+            return None
+        except ValueError:  # Its writer is just starting, or died just then.
+            return {}
+
+    def _lives(self, other: dict[str, Any]) -> bool:
+        if other.get("machine") == self._holder["machine"]:
+            try:
+                process = psutil.Process(other["pid"])
+                same = abs(process.create_time() - other["born"]) < 2
+                return same and process.status() != psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return False
+        for _ in range(SILENT_BEATS):
+            time.sleep(BEAT_SECONDS)
+            if self._read() != other:
+                return True
+        return False
+
+    def _taken(self) -> UserError:
+        return UserError(
+            f"Another trainer is using {self._folder}. Stop it first, or choose another --out."
+        )

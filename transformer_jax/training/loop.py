@@ -1,0 +1,191 @@
+"""The training loop."""
+
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from typing import Any, NoReturn
+
+import jax
+from jax.sharding import Mesh
+
+from transformer_jax import hardware
+from transformer_jax.data.batches import Batches
+from transformer_jax.errors import UserError
+from transformer_jax.tasks.base import Batch
+from transformer_jax.training import checkpoints, cluster, memory, signals
+from transformer_jax.training.checkpoints import Progress, Saver
+from transformer_jax.training.evaluation import Scorer, feed
+from transformer_jax.training.lease import Lease
+from transformer_jax.training.meter import Meter
+from transformer_jax.training.metrics import MetricsLog, Row
+from transformer_jax.training.progress import ProgressBar
+from transformer_jax.training.run_folder import EVENTS, RunFolder
+from transformer_jax.training.step import Result, State, Trainer
+
+log = logging.getLogger(__name__)
+
+PROFILED_STEPS = 5
+
+
+class Loop:
+    """Trains from a folder's latest checkpoint, or from the start if it has none."""
+
+    def __init__(
+        self, trainer: Trainer, train: Batches, valid: Batches, folder: RunFolder, lease: Lease
+    ) -> None:
+        assert isinstance(trainer.mesh, Mesh)
+        self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
+        self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
+        self.scorer = Scorer(trainer.task, trainer.blueprint, self.mesh, self.config.accumulate)
+        self.progress = checkpoints.latest_progress(folder) or Progress()
+        if trainer.steps > self.progress.steps:
+            self.progress.stale = 0  # A longer run gets its patience back.
+        self.progress.steps = trainer.steps
+        self._compiled: dict[Any, Any] = {}
+        self._unread: deque[tuple[Result, float]] = deque()
+
+    @property
+    def finished(self) -> bool:
+        out_of_patience = 0 < self.config.patience <= self.progress.stale
+        return out_of_patience or self.progress.step >= self.trainer.steps
+
+    def run(self) -> Progress:
+        if self.finished:
+            log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
+            return self.progress
+        with signals.StopRequests() as requests, contextlib.ExitStack() as cleanup:
+            self._open(cleanup)
+            try:
+                stop = self._train(requests)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                raise UserError(f"A device ran out of memory. {memory.ADVICE}") from error
+        if stop:
+            log.warning("Saved step %d and stopped. The same command resumes.", self.progress.step)
+            signals.stop_as(stop)
+        if self.progress.step < self.trainer.steps:
+            log.info("Stopped early: no new best in %d validations.", self.progress.stale)
+        return self.progress
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        step = self.progress.step
+        if step:
+            log.info("Resuming from step %d.", step)
+            state = checkpoints.restore_state(self.folder, step, self.trainer.abstract_state)
+        else:
+            state = self.trainer.initial_state()
+        self.state: State = state
+        self.saver = cleanup.enter_context(contextlib.closing(Saver(self.folder)))
+        self.outputs: tuple[MetricsLog, ProgressBar] | None = None
+        if cluster.is_first_host():
+            self.outputs = (
+                cleanup.enter_context(contextlib.closing(MetricsLog(self.folder, step))),
+                cleanup.enter_context(contextlib.closing(ProgressBar(step, self.trainer.steps))),
+            )
+        self.profiler = cleanup.enter_context(contextlib.ExitStack())
+        peak = (self.config.peak_teraflops or 0) * 1e12 or hardware.peak_flops()
+        self.meter = Meter(peak and peak * self.mesh.size)
+
+    def _train(self, requests: signals.StopRequests) -> int:
+        """Returns the number of the signal that stopped it, or 0."""
+        config, progress, steps = self.config, self.progress, self.trainer.steps
+        batches = feed(self.train, progress.step, steps, self.mesh, config.accumulate)
+        vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
+        while not (self.finished or stop):
+            self._profile(progress.step + 1)
+            with self.meter.waiting_for_data():
+                batch = next(batches)
+            self._step(batch)
+
+            if overdue := time.monotonic() - saved_at > 60 * config.checkpoint_minutes:
+                saved_at = time.monotonic()
+            stop, save = vote([requests.received, overdue])
+            validate = self._due(config.validation_interval(steps)) or progress.step == steps
+            if validate or self._due(config.log_every):
+                self._log(validate)
+            is_best = progress.best_step == progress.step
+            if stop or save or is_best or self.finished or self._due(config.checkpoint_every):
+                self._save()
+                saved_at = time.monotonic()
+        return stop
+
+    def _due(self, interval: int | None) -> bool:
+        return interval is not None and self.progress.step % interval == 0
+
+    def _step(self, batch: Batch) -> None:
+        shapes = tuple(x.shape for x in batch.values())
+        if shapes not in self._compiled:
+            self._read_results()
+            with self.meter.paused():
+                self._compiled[shapes] = self.trainer.step.lower(self.state, batch).compile()
+        self.state, result = self._compiled[shapes](self.state, batch)
+        work = self.trainer.task.work(batch)
+        self._unread.append((result, work.flops() / work.tokens))
+        self.progress.step += 1
+        self._read_results(keep=1)  # The devices run one step while the host prepares the next.
+
+    def _read_results(self, keep: int = 0) -> None:
+        while len(self._unread) > keep:
+            step = self.progress.step + 1 - len(self._unread)
+            result, flops_a_token = self._unread.popleft()
+            self.last: Result = jax.device_get(result)
+            if not self.last.sound:
+                self._diverged(step)
+            weight = float(self.last.weight)
+            self.progress.total += float(self.last.total)
+            self.progress.weight += weight
+            self.meter.count(weight, weight * flops_a_token)
+            if self.outputs:
+                self.outputs[1].advance(step)
+
+    def _log(self, validate: bool) -> None:
+        """A step's training and validation figures share a row, so that no step is there twice."""
+        self._read_results()
+        progress = self.progress
+        row: Row = {"step": progress.step, "loss": progress.total / (progress.weight or 1)}
+        row |= self.meter.read() | {"learning_rate": float(self.last.learning_rate)}
+        if math.isfinite(self.last.gradient_norm):  # In float16 it overflows now and then.
+            row["gradient_norm"] = float(self.last.gradient_norm)
+        progress.total = progress.weight = 0.0
+        with self.meter.paused():
+            if validate:
+                row["valid_loss"] = self._validate()
+            self.saver.check()
+            for output in self.outputs or ():
+                output.add(row)
+
+    def _validate(self) -> float:
+        loss, progress = self.scorer(self.state.kept, self.valid)[0], self.progress
+        if not math.isfinite(loss):
+            self._diverged(progress.step)
+        progress.stale += 1
+        if progress.best_loss is None or loss < progress.best_loss:
+            progress.best_step, progress.best_loss, progress.stale = progress.step, loss, 0
+        return loss
+
+    def _save(self) -> None:
+        self._read_results()
+        with self.meter.paused():
+            if self.outputs:
+                self.lease.check()
+                self.outputs[0].flush()
+            self.saver.save(self.state, self.progress)
+
+    def _profile(self, step: int) -> None:
+        first = self.config.profile_step
+        if first is not None and step in (first, first + PROFILED_STEPS):
+            self._read_results()
+            with self.meter.paused():
+                self.profiler.close()
+                if step == first:
+                    self.profiler.enter_context(jax.profiler.trace(self.folder / EVENTS))
+
+    def _diverged(self, step: int) -> NoReturn:
+        raise UserError(
+            f"The loss or its gradient became NaN or infinite at step {step}, so training has "
+            "stopped. Checkpoints from before then are kept. Train again with a lower "
+            "optimizer.learning_rate, or resume with precision=float32."
+        )

@@ -1,0 +1,106 @@
+"""AdamW and Muon, with schedules and clipping, from Optax's parts."""
+
+from collections import defaultdict
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from transformer_jax import sharding
+from transformer_jax.settings import NonNegative, Positive, Rate, Settings, Share, Whole
+
+
+class OptimizerConfig(Settings):
+    name: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the blocks' matrices, and leaves the other weights to AdamW."""
+    learning_rate: Positive = 1e-3
+    """AdamW's highest rate."""
+    muon_ratio: Positive = 2.5
+    """Muon's rate as a multiple of AdamW's."""
+    momentum: Rate = 0.9
+    """Muon's, and AdamW's first beta."""
+    beta2: Rate = 0.98
+    epsilon: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    """On matrices only, times their rate."""
+    clip: NonNegative = 1.0
+    """The largest norm of the whole gradient. 0 does not clip."""
+    schedule: Literal["trapezoid", "cosine", "inverse_sqrt", "constant"] = "trapezoid"
+    warmup: Whole = 100
+    """Steps of linear rise. In a schedule that ends with the run, at most a tenth of the run."""
+    cooldown: Share = 0.6
+    """The last share of a trapezoid, in which the rate falls linearly."""
+    floor: Share = 0.0
+    """The share of the rate that a trapezoid or cosine ends on."""
+
+
+def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """AdamW's rate, given the number of steps already taken."""
+    endless = config.schedule in ("inverse_sqrt", "constant")
+    warmup = max(config.warmup if endless else min(config.warmup, steps // 10), 1)
+    cooldown = max(round(config.cooldown * steps), 1)
+    shapes: dict[str, optax.Schedule] = {
+        "trapezoid": optax.linear_schedule(1, config.floor, cooldown, steps - cooldown),
+        "cosine": optax.cosine_decay_schedule(1, steps, config.floor),
+        "inverse_sqrt": lambda taken: jnp.minimum(1, jnp.sqrt(warmup / (taken + 1))),
+        "constant": optax.constant_schedule(1),
+    }
+    shape = shapes[config.schedule]
+    return lambda taken: config.learning_rate * jnp.minimum(1, (taken + 1) / warmup) * shape(taken)
+
+
+def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+    """It takes a model, or its weights by name."""
+    decay = optax.add_decayed_weights(
+        config.weight_decay, mask=lambda weights: jax.tree.map(lambda x: x.ndim > 1, weights)
+    )
+    direction = optax.chain(
+        optax.scale_by_adam(config.momentum, config.beta2, config.epsilon), decay
+    )
+    if config.name == "muon":
+        muon = optax.chain(
+            optax.trace(config.momentum, nesterov=True),
+            optax.stateless(lambda updates, _: _orthogonalise(updates)),
+            decay,
+            optax.scale(config.muon_ratio),
+        )
+        direction = optax.partition({"adamw": direction, "muon": muon}, optimizer_of)
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
+        direction,
+        optax.scale_by_learning_rate(make_schedule(config, steps)),
+    )
+
+
+def optimizer_of(weights: Any) -> Any:
+    """Optax's own rule, by rank alone, would give Muon the embeddings too."""
+
+    def label(path: Any, x: Array) -> str:
+        return "muon" if x.ndim == 2 and "blocks" in jax.tree_util.keystr(path) else "adamw"
+
+    return jax.tree.map_with_path(label, weights)
+
+
+def _orthogonalise(updates: Any) -> Any:
+    """Muon's step for each matrix. Those of one shape go together, and are shared out whole."""
+    matrices, structure = jax.tree.flatten(updates)
+    alike = defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        alike[matrix.shape].append(index)
+    for (inputs, outputs), indices in alike.items():
+        stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]))
+        for place, index in enumerate(indices):
+            matrices[index] = stack[place] * max(1, outputs / inputs) ** 0.5
+    return jax.tree.unflatten(structure, matrices)
+
+
+def _newton_schulz(stack: Float[Array, "matrices inputs outputs"]) -> Array:
+    if (mesh := sharding.active_mesh()) is not None:
+        spare = -len(stack) % sharding.shards(mesh, "matrices")
+        stack = sharding.constrain(jnp.pad(stack, ((0, spare), (0, 0), (0, 0))), "matrices")
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    # With no momentum of its own, Optax's Muon is the iteration alone.
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
+    return sharding.constrain(muon.update(stack, muon.init(stack))[0], "matrices")

@@ -1,0 +1,53 @@
+"""What the user sees while a run trains, on standard error."""
+
+import datetime
+import logging
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from transformer_jax.training.metrics import Row
+
+log = logging.getLogger(__name__)
+
+LINE_SECONDS = 15
+"""Where there is no terminal or notebook for a bar, a line is logged this often."""
+
+
+class ProgressBar:
+    def __init__(self, step: int, steps: int) -> None:
+        console = Console(stderr=True)
+        self._live = console.is_terminal or console.is_jupyter
+        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(
+            *columns, console=console, disable=not self._live, refresh_per_second=2
+        )
+        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        self._steps, self._shown = steps, 0.0
+        self._start: tuple[int, float] | None = None
+        if self._live:
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        self._start = self._start or (step, time.monotonic())
+        self._bar.update(self._task, completed=step)
+
+    def add(self, row: Row) -> None:
+        now, step = time.monotonic(), row["step"]
+        text = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+        if "utilisation" in row:
+            text += f", {row['utilisation']:.0%} of peak"
+        if self._start and step > self._start[0]:
+            left = (self._steps - step) * (now - self._start[1]) / (step - self._start[0])
+            text += f", {datetime.timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, description=text)
+        if not self._live and now - self._shown > LINE_SECONDS:
+            log.info("Step %d/%d: %s", step, self._steps, text)
+            self._shown = now
+        if "valid_loss" in row:
+            log.info("Step %d/%d: validation loss %.4f", step, self._steps, row["valid_loss"])
+
+    def close(self) -> None:
+        if self._live:
+            self._bar.stop()

@@ -1,0 +1,70 @@
+"""A run's folder: its names, its format version, and the files that describe it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from transformer_jax.errors import UserError
+from transformer_jax.storage import Folder
+
+FORMAT_VERSION = 1
+CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"
+METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
+
+
+def check_version(version: object, where: str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{where} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade transformer-jax."
+        )
+
+
+class RunFolder(Folder):
+    def settings(self) -> dict[str, Any] | None:
+        """The saved config, or None if this is no run."""
+        if not self.has(CONFIG):
+            return None
+        try:
+            settings = yaml.safe_load(self.read(CONFIG))
+        except yaml.YAMLError as error:
+            raise UserError(f"{self / CONFIG} is damaged. Undo any edit of it. {error}") from None
+        if not isinstance(settings, dict) or "format_version" not in settings:
+            return None
+        check_version(settings.pop("format_version"), self.place)
+        return settings
+
+    def check_free(self, names: Mapping[str, str]) -> None:
+        """A new run may share a folder with other files, but overwrites none."""
+        if self.fs.isfile(self.place):
+            raise UserError(f"{self} is a file. Choose a folder for the run.")
+        for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, *names):
+            if self.has(name):
+                raise UserError(f"{self} is not a run, but has a {name}. Choose another folder.")
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        versioned = {"format_version": FORMAT_VERSION, **settings}
+        self.write(CONFIG, yaml.safe_dump(versioned, sort_keys=False, allow_unicode=True))
+
+    def begin(
+        self, settings: Mapping[str, Any], files: Mapping[str, str], fingerprints: Mapping[str, str]
+    ) -> None:
+        """The config comes first, so that the folder is known as ours if the rest is cut short."""
+        self.write_settings(settings)
+        for name, content in files.items():
+            self.write(name, content)
+        self.write_json(FACTS, {"fingerprints": fingerprints, "saved": False})
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return dict(self.read_json(FACTS)) if self.has(FACTS) else {}
+
+    @property
+    def has_saved(self) -> bool:
+        """Tells a run that lost its checkpoints from one that died before its first."""
+        return bool(self.facts.get("saved"))
+
+    def note_checkpoint(self) -> None:
+        if not self.has_saved:
+            self.write_json(FACTS, self.facts | {"saved": True})

@@ -1,0 +1,168 @@
+"""The training step: a pure function of the state and a batch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax import sharding
+from transformer_jax.layers.dropout import Key, fold
+from transformer_jax.models.blueprint import Blueprint, Weights
+from transformer_jax.tasks.base import Batch, Loss, Task
+from transformer_jax.training.config import TrainConfig
+from transformer_jax.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
+
+SCALE_PATIENCE = 500
+"""float16's loss scale doubles after this many steps without an overflow."""
+
+
+class State(NamedTuple):
+    step: Int[Array, ""]
+    weights: Weights
+    average: Weights | None
+    optimizer: Any
+    loss_scale: Float[Array, ""]
+    calm_steps: Int[Array, ""]
+
+    @property
+    def kept(self) -> Weights:
+        """The weights that are validated and loaded."""
+        return self.weights if self.average is None else self.average
+
+
+class Result(NamedTuple):
+    total: Float[Array, ""]
+    weight: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    learning_rate: Float[Array, ""]
+    sound: Bool[Array, ""]
+    """False once the run has diverged."""
+
+
+def in_pieces(function: Callable[[Batch, Array], Any], batch: Batch, pieces: int) -> Any:
+    """The sum of a function over pieces of a batch, with one piece's memory."""
+    if pieces == 1:
+        return function(batch, jnp.int32(0))
+
+    def add(total: Any, index: Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, of_piece(index)), None
+
+    @jax.jit  # so that it is traced once, for its shapes and for the loop
+    def of_piece(index: Array) -> Any:
+        # A piece takes every n-th row, so each device keeps the rows that it has.
+        rows = jax.tree.map(lambda x: x.reshape(-1, pieces, *x.shape[1:])[:, index], batch)
+        return function(jax.tree.map(lambda x: sharding.constrain(x, "batch"), rows), index)
+
+    shapes = jax.eval_shape(of_piece, jnp.int32(0))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return jax.lax.scan(add, zeros, jnp.arange(pieces))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """The pure functions of a run, and the places of their arrays on the mesh."""
+
+    task: Task
+    blueprint: Blueprint
+    config: TrainConfig
+    optimizer_config: OptimizerConfig
+    steps: int
+    mesh: sharding.AnyMesh
+    scale_loss: bool = False
+    deterministic: bool = False
+
+    @functools.cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.optimizer_config, self.steps)
+
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        """The state's shapes. Whatever belongs to a weight is sharded like that weight."""
+        weights = self.blueprint.placed(self.mesh)
+
+        def place(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            owner = weights.get(getattr(path[-1], "key", ""))
+            where = sharding.sharding(self.mesh) if owner is None else owner.sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
+
+        shapes = jax.eval_shape(self.state_around, self.blueprint.shapes)
+        return State(*jax.tree.map_with_path(place, shapes))
+
+    @property
+    def shardings(self) -> State:
+        return State(*jax.tree.map(lambda x: x.sharding, self.abstract_state))
+
+    def state_around(self, weights: Weights) -> State:
+        average = weights if self.config.average else None
+        zero = jnp.zeros((), jnp.int32)
+        # The loss is a sum over tokens, so its gradients start out as large as float16 needs.
+        return State(zero, weights, average, self.optimizer.init(weights), jnp.float32(1), zero)
+
+    def initial_state(self) -> State:
+        """Each device computes its own shards, and no other."""
+
+        def create(seed: Array) -> State:
+            return self.state_around(self.blueprint.initial(seed))
+
+        return State(*jax.jit(create, out_shardings=self.shardings)(self.config.seed))
+
+    @functools.cached_property
+    def step(self) -> Any:
+        """(state, batch) -> (state, result), compiled once for each shape of batch."""
+        return jax.jit(
+            sharding.on_mesh(self.mesh, self._step),
+            out_shardings=(self.shardings, sharding.sharding(self.mesh)),
+            donate_argnums=0,
+            compiler_options={"xla_gpu_deterministic_ops": True} if self.deterministic else None,
+        )
+
+    def _step(self, state: State, batch: Batch) -> tuple[State, Result]:
+        key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
+        scale = state.loss_scale if self.scale_loss else 1.0
+
+        def objective(weights: Weights, piece: Batch, key: Key) -> tuple[Array, Loss]:
+            model = self.blueprint.merge(weights)
+            loss = self.task.loss(model, piece, key, self.config.label_smoothing)
+            return loss.objective * scale, loss
+
+        def gradient(piece: Batch, index: Array) -> tuple[Weights, Loss]:
+            sums, loss = jax.grad(objective, has_aux=True)(state.weights, piece, fold(key, index))
+            return {
+                n: sharding.constrain(x, *self.blueprint.axes[n]) for n, x in sums.items()
+            }, loss
+
+        sums, loss = in_pieces(gradient, batch, self.config.accumulate)
+        share = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
+        gradients = jax.tree.map(lambda x: x * share, sums)
+        norm = optax.tree.norm(gradients)
+        new, sound = self._update(state, gradients), jnp.isfinite(norm)
+        if self.scale_loss:
+            new = _rescaled(state, new, overflowed=~sound)
+            sound = new.loss_scale > 2**-24
+        rate = make_schedule(self.optimizer_config, self.steps)(state.step)
+        result = Result(loss.total, loss.weight, norm, rate, sound & jnp.isfinite(loss.total))
+        return new._replace(step=state.step + 1), result
+
+    def _update(self, state: State, gradients: Weights) -> State:
+        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
+        weights, average = optax.apply_updates(state.weights, updates), state.average
+        if average is not None:
+            # Early on the window is short, so the random start is soon forgotten.
+            decay = jnp.minimum(self.config.average, state.step / (state.step + 9))
+            average = optax.incremental_update(weights, average, 1 - decay)
+        return state._replace(weights=weights, average=average, optimizer=optimizer)
+
+
+def _rescaled(old: State, new: State, overflowed: Array) -> State:
+    """An overflow undoes the update and halves the scale. A long calm doubles it."""
+    state = jax.tree.map(lambda a, b: jnp.where(overflowed, a, b), old, new)
+    calm = jnp.where(overflowed, 0, old.calm_steps + 1)
+    factor = jnp.where(overflowed, 0.5, jnp.where(calm == SCALE_PATIENCE, 2.0, 1.0))
+    return State(*state)._replace(
+        loss_scale=old.loss_scale * factor, calm_steps=calm % SCALE_PATIENCE
+    )
