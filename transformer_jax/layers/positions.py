@@ -56,19 +56,21 @@ class Rotary:
     Feature i is paired with feature i + depth/2, the layout of published checkpoints.
     """
 
-    cos: Float[Array, "#batch length 1 half"]
-    sin: Float[Array, "#batch length 1 half"]
+    cos: Float[Array, "#batch length 1 1 half"]
+    signed_sin: Float[Array, "#batch length 1 2 half"]
 
     @classmethod
     def at(cls, positions: Int[Array, "#batch length"], rates: np.ndarray) -> "Rotary":
-        angles = jnp.asarray(positions, jnp.float32)[..., None, None] * rates
+        angles = jnp.asarray(positions, jnp.float32)[..., None, None, None] * rates
+        tables = jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)
         # Left alone, XLA fuses the sines into every head of every layer and computes them anew.
-        return cls(*jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
+        return cls(*jax.lax.optimization_barrier(tables))
 
     def __call__(self, x: Float[Array, "batch length heads depth"]) -> Array:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+        # (a, b) -> (a cos - b sin, b cos + a sin), without a concatenation, which a CPU is slow at.
+        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+        turned = halves * self.cos + jnp.flip(halves, axis=-2) * self.signed_sin
+        return turned.reshape(x.shape).astype(x.dtype)
 
 
 def rotary_positions(

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Weights
@@ -128,9 +129,10 @@ def restore_best(folder: RunFolder, shapes: Mapping[str, Any], averaged: bool) -
 
 
 def _restore(folder: RunFolder, step: int, wanted: dict[str, Any], prefix: str) -> dict[str, Any]:
-    place = folder / f"{CHECKPOINTS}/{step}/state"
-    with _reading(folder, step), ocp.PyTreeCheckpointer() as reader:
-        stored = reader.metadata(place).item_metadata.tree
+    place = folder / f"{CHECKPOINTS}/{step}"
+    handler = ocp.CompositeCheckpointHandler()
+    with _reading(folder, step), ocp.Checkpointer(handler) as reader:
+        stored = ocp.PyTreeCheckpointHandler().metadata(epath.Path(place) / "state").tree
         have = {name: tuple(x.shape) for name, x in stored.items() if name.startswith(prefix)}
         need = {name: x.shape for name, x in wanted.items()}
         if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
@@ -141,7 +143,7 @@ def _restore(folder: RunFolder, step: int, wanted: dict[str, Any], prefix: str) 
             )
         how = ocp.checkpoint_utils.construct_restore_args(wanted)
         args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-        return dict(reader.restore(place, args=args))
+        return dict(reader.restore(place, args=ocp.args.Composite(state=args))["state"])
 
 
 @contextlib.contextmanager
