@@ -14,30 +14,11 @@ import time
 from pathlib import Path
 
 import torch
+from gpt_block import Block
 from torch import Tensor, nn
 from torch.nn import functional
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH, STEPS, WARMUP = 4, 4, 128, 64, 12, 2000, 100
-
-
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(WIDTH, bias=False)
-        self.project = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.merge = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(WIDTH, bias=False),
-            nn.Linear(WIDTH, 4 * WIDTH, bias=False),
-            nn.GELU(),
-            nn.Linear(4 * WIDTH, WIDTH, bias=False),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.project(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
-        return x + self.feed_forward(x)
 
 
 class Model(nn.Module):
@@ -46,7 +27,8 @@ class Model(nn.Module):
         self.tokens = nn.Embedding(vocabulary, WIDTH)
         self.positions = nn.Parameter(torch.empty(CONTEXT, WIDTH))
         self.body = nn.Sequential(
-            *(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH, bias=False)
+            *(Block(WIDTH, HEADS, False, "none") for _ in range(LAYERS)),
+            nn.LayerNorm(WIDTH, bias=False),
         )
         for name, weight in self.named_parameters():
             if weight.dim() == 2:

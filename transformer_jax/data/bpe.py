@@ -27,11 +27,11 @@ WORD_BUDGET = 3_000_000
 Pair = tuple[str, str]
 
 
-def learn_characters(texts: Iterable[str], size: int | None, *, prefix_space: bool) -> str:
+def learn_characters(texts: Iterable[str], size: int | None) -> str:
     letters: Counter[str] = Counter()
     for text in texts:
         letters.update(text)
-    return describe(_alphabet(letters, size), [], prefix_space=prefix_space)
+    return describe(_alphabet(letters, size), [], prefix_space=False)
 
 
 def learn_subwords(

@@ -150,7 +150,7 @@ def _learn(
     records = (record for i in chosen for record, held in rules[i].split(shards[i]) if not held)
     texts = (text for record in itertools.islice(records, 0, None, stride) for text in record)
     if config.units == "characters":
-        return bpe.learn_characters(texts, config.vocabulary, prefix_space=False)
+        return bpe.learn_characters(texts, config.vocabulary)
     return bpe.learn_subwords(texts, config.vocabulary, sum(characters), prefix_space=prefix_space)
 
 

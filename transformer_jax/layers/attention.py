@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
@@ -37,6 +38,17 @@ class Layout(NamedTuple):
     mask: Mask = Mask()
     rotary: Rotary | None = None
     bias: Float[Array, "#batch heads queries keys"] | None = None
+
+    @classmethod
+    def of(
+        cls, mask: Mask | Array | None, rotary: Rotary | None = None, bias: Array | None = None
+    ) -> "Layout":
+        """The mask may be an array that broadcasts to [batch, heads, queries, keys], with 0 to
+        block. It is then a bias, since only a description can be kept from becoming a square.
+        """
+        if mask is None or isinstance(mask, Mask):
+            return cls(mask or Mask(), rotary, bias)
+        return cls(Mask(), rotary, jnp.where(mask != 0, 0.0 if bias is None else bias, -jnp.inf))
 
 
 class MultiHeadAttention(nnx.Module):
@@ -81,27 +93,27 @@ class MultiHeadAttention(nnx.Module):
         key: Vectors | None = None,
         value: Vectors | None = None,
         *,
-        mask: Mask | None = None,
+        mask: Mask | Array | None = None,
         rotary: Rotary | None = None,
         bias: Float[Array, "#batch heads queries keys"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
         """The keys default to the queries, which is self-attention, and the values to the keys."""
         memory = self.project(query if key is None else key, value, rotary)
-        return self.read(query, memory, Layout(mask or Mask(), rotary, bias), dropout_key)
+        return self.read(query, memory, Layout.of(mask, rotary, bias), dropout_key)
 
     def weights(
         self,
         query: Vectors,
         key: Vectors | None = None,
         *,
-        mask: Mask | None = None,
+        mask: Mask | Array | None = None,
         rotary: Rotary | None = None,
         bias: Float[Array, "#batch heads queries keys"] | None = None,
     ) -> Float[Array, "batch heads queries keys"]:
         """How much each query attends to each key."""
         memory = self.project(query if key is None else key, rotary=rotary)
-        layout = Layout(mask or Mask(), rotary, bias)
+        layout = Layout.of(mask, rotary, bias)
         return kernels.dense(*self._operands(query, memory, layout, None))[1]
 
     def mix(
@@ -129,8 +141,14 @@ class MultiHeadAttention(nnx.Module):
         self, query: Vectors, memory: KeysValues, layout: Layout, dropout_key: Key
     ) -> tuple[kernels.Heads, kernels.Heads, kernels.Heads, kernels.Scoring]:
         queries = self._heads(self.query(query), self.query_norm, layout.rotary)
+        bias = layout.bias
+        if bias is not None:
+            if bias.ndim == 3:  # [batch, queries, keys], the same for every head
+                bias = bias[:, None]
+            shape = 1, queries.shape[2], queries.shape[1], memory.keys.shape[2]
+            bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, shape))
         scoring = kernels.Scoring(
-            self.scale, layout.mask, layout.bias, self.dropout, dropout_key, self.compute
+            self.scale, layout.mask, bias, self.dropout, dropout_key, self.compute
         )
         return queries, memory.keys.swapaxes(1, 2), memory.values.swapaxes(1, 2), scoring
 

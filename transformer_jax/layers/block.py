@@ -81,7 +81,7 @@ class Block(nnx.Module):
         dropout_key: Key = None,
     ) -> Vectors:
         memory = None if encoded is None else Memory(self.remember(encoded), cross_mask or Mask())
-        return self.run(x, Layout(mask or Mask()), memory, dropout_key=dropout_key)[0]
+        return self.run(x, Layout.of(mask), memory, dropout_key=dropout_key)[0]
 
     def remember(self, encoded: Vectors) -> KeysValues:
         assert self.cross_attention is not None, "this block has no cross-attention"

@@ -1,0 +1,65 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+# Set before JAX starts, and inherited by the commands that tests run.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
+)
+_cache = tempfile.TemporaryDirectory(prefix="transformer-jax-tests-", ignore_cleanup_errors=True)
+os.environ["TRANSFORMER_JAX_CACHE"] = _cache.name
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from tests import tiny  # noqa: E402
+from transformer_jax import hardware  # noqa: E402
+from transformer_jax.demo.grammar import sentence_pairs  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+logging.getLogger("transformer_jax").addHandler(logging.NullHandler())  # so that caplog sees it
+hardware.keep_compilations()
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def _messages(caplog):
+    caplog.set_level(logging.INFO, "transformer_jax")
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "pairs.tsv"
+    path.write_text("".join(f"{a}\t{b}\n" for a, b in sentence_pairs(300)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def documents_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "documents.jsonl"
+    path.write_text("".join(f'{{"text": "{a}"}}\n' for a, _ in sentence_pairs(300)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def translation_run(tmp_path_factory, pairs_file):
+    return tiny.train("translation", tmp_path_factory.mktemp("runs") / "translation", pairs_file)
+
+
+@pytest.fixture(scope="session")
+def language_run(tmp_path_factory, documents_file):
+    return tiny.train("language-model", tmp_path_factory.mktemp("runs") / "lm", documents_file)
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ["TRANSFORMER_JAX_DATA"])

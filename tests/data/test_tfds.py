@@ -1,0 +1,79 @@
+import sys
+
+import pytest
+import tensorflow_datasets as tfds
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.sources import DOCUMENTS, PAIRS, read_all
+from transformer_jax.demo.grammar import sentence_pairs
+
+SENTENCES = sentence_pairs(60)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def data_sets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tfds")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+        patch.setenv("TFDS_DATA_DIR", str(folder))
+        for name, features, examples in (
+            (
+                "tiny_pairs",
+                tfds.features.Translation(languages=("de", "en")),
+                [{"en": en, "de": de} for en, de in SENTENCES],
+            ),
+            (
+                "tiny_text",
+                tfds.features.FeaturesDict({"text": tfds.features.Text()}),
+                [{"text": de} for _, de in SENTENCES],
+            ),
+        ):
+            tfds.dataset_builders.store_as_tfds_dataset(
+                name=name,
+                version="1.0.0",
+                features=features,
+                split_datasets={"train": list(enumerate(examples))},
+                data_dir=folder,
+                file_format="array_record",
+            )
+        yield
+
+
+def test_both_kinds_of_record_are_read_without_tensorflow():
+    pairs = read_all("tfds:tiny_pairs:train", DataConfig(columns="en,de"), PAIRS)
+    assert sorted(pairs) == sorted(SENTENCES)
+    documents = read_all("tfds:tiny_text:1.0.0:train", DataConfig(), DOCUMENTS)
+    assert sorted(documents) == sorted((de,) for _, de in SENTENCES)
+    assert len(read_all("tfds:tiny_text:train[:10]", DataConfig(), DOCUMENTS)) == 10
+    assert "tensorflow" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("preset", "data"),
+    [
+        ("wmt14", {"data.train": "tfds:tiny_pairs:train"}),
+        ("lm1b", {"data.train": "tfds:tiny_text:train"}),
+    ],
+)
+def test_the_presets_train_on_a_data_set(tmp_path, preset, data):
+    run = tj.train(preset, tmp_path, tiny.SETTINGS | data | {"optimizer.warmup": 1})
+    assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (
+            "tfds:wmt14_translate/de-en:train",
+            "tfds build wmt14_translate/de-en --file_format=array_r",
+        ),
+        ("tfds:tiny_pairs:test", "no split 'test'. It has: train"),
+        ("tfds:tiny_pairs", "names no split"),
+        ("tfds:tiny_pairs:train", "data.columns"),
+    ],
+)
+def test_a_mistake_gets_its_fix(spec, message):
+    with pytest.raises(tj.UserError, match=message):
+        read_all(spec, DataConfig(), PAIRS)

@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax.hardware import Compute
+
+POSITIONS = ["none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal"]
+VARIANTS = [
+    {"positions": "sinusoidal", "norm": "layer", "norm_place": "post", "attention_bias": True},
+    {"positions": "learned", "tie_embeddings": False, "kv_heads": 1},
+    {"positions": "rotary", "kv_heads": 2, "qk_norm": True, "gated": True, "head_size": 6},
+]
+run = jax.jit(lambda model, *inputs, **options: model(*inputs, **options))
+step = jax.jit(lambda model, tokens, cache: model.step(tokens, cache))
+
+
+@pytest.mark.parametrize("cross", [False, True])
+def test_no_output_of_a_decoder_has_a_gradient_to_a_later_input(cross):
+    decoder = tj.Decoder(2, 8, 2, cross=cross, rngs=tj.Rngs(0))
+    encoded = tiny.normal(1, 3, 8) if cross else None
+    jacobian = jax.jit(jax.jacrev(lambda x: decoder(x[None], encoded=encoded)[0]))
+    influence = np.abs(jacobian(tiny.normal(5, 8))).sum(axis=(1, 3))
+    assert np.array_equal(influence > 0, np.tri(5, dtype=bool))
+
+
+def test_every_output_of_an_encoder_has_a_gradient_to_every_input():
+    encoder = tj.Encoder(1, 8, 2, rngs=tj.Rngs(0))
+    jacobian = jax.jit(jax.jacrev(lambda x: encoder(x[None])[0]))(tiny.normal(5, 8))
+    assert (np.abs(jacobian).sum(axis=(1, 3)) > 0).all()
+
+
+@pytest.mark.parametrize("settings", VARIANTS)
+def test_a_language_models_cache_equals_the_full_pass(settings):
+    model, ids = tiny.model(**settings), tiny.ids(2, 8)
+    logits, cache = jax.jit(lambda m: m.prefill(ids[:, :3], None, 5))(model)
+    found = [logits]
+    for place in range(3, 8):
+        logits, cache = step(model, ids[:, place], cache)
+        found.append(logits)
+    np.testing.assert_allclose(np.stack(found, 1), run(model, ids)[:, 2:], atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", VARIANTS)
+def test_an_encoder_decoders_cache_equals_the_full_pass(settings):
+    model, source, ids = tiny.model(tj.EncoderDecoder, **settings), tiny.ids(2, 4), tiny.ids(2, 5)
+    ids[:, 0], real = 1, np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
+    logits, cache = jax.jit(lambda m: m.prefill(source, real, 4, start=1))(model)
+    found = [logits]
+    for place in range(1, 5):
+        logits, cache = step(model, ids[:, place], cache)
+        found.append(logits)
+    np.testing.assert_allclose(np.stack(found, 1), run(model, source, ids, real), atol=1e-4)
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_logits_do_not_depend_on_padding_its_side_or_packing(positions):
+    model = tiny.model(tj.EncoderDecoder, positions=positions)
+    source, target = tiny.ids(1, 3, seed=1), tiny.ids(1, 3, seed=2)
+    segments = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 1, 2, 2, 2, 0]])
+    own = segments == segments.max(axis=1, keepdims=True)
+    sources, targets = tiny.ids(3, 6, seed=3), tiny.ids(3, 6, seed=4)
+    sources[own], targets[own] = np.tile(source[0], 3), np.tile(target[0], 3)
+    found = run(model, sources, targets, segments, segments)[own]
+    np.testing.assert_allclose(found, np.tile(run(model, source, target)[0], (3, 1)), atol=1e-4)
+
+
+def test_a_row_of_padding_gives_finite_outputs_and_gradients():
+    model, ids, real = tiny.model(tj.EncoderDecoder), tiny.ids(2, 4), np.array([[1] * 4, [0] * 4])
+    total, gradients = jax.jit(jax.value_and_grad(lambda m: m(ids, ids, real, real).sum()))(model)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((total, gradients)))
+
+
+def test_a_model_runs_under_vmap_and_pmap():
+    model, ids = tiny.model(), tiny.ids(3, 2, 5)
+    expected = run(model, ids.reshape(6, 5)).reshape(3, 2, 5, -1)
+    np.testing.assert_allclose(jax.jit(jax.vmap(model))(ids), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.pmap(model)(ids[:1]), expected[:1], atol=1e-4)
+
+
+def test_scan_and_remat_change_neither_the_gradient_nor_the_dropout():
+    ids = tiny.ids(2, 5)
+
+    def gradient(compute):
+        model = tiny.model(tj.EncoderDecoder, compute=compute, dropout=0.2)
+        loss = lambda m: jnp.mean(m(ids, ids, dropout_key=jax.random.key(0)) ** 2)  # noqa: E731
+        return np.concatenate([x.ravel() for x in jax.tree.leaves(jax.jit(jax.grad(loss))(model))])
+
+    np.testing.assert_allclose(
+        gradient(Compute(scan=True, remat=True)), gradient(Compute()), atol=1e-4
+    )
+
+
+def test_a_dropout_of_zero_turns_all_dropout_off():
+    ids, key = tiny.ids(2, 5), jax.random.key(0)
+    off, on = (tiny.model(dropout=rate, attention_dropout=0.5) for rate in (0.0, 0.1))
+    assert np.array_equal(run(off, ids, dropout_key=key), run(off, ids))
+    assert not np.allclose(run(on, ids, dropout_key=key), run(on, ids))
+
+
+@pytest.mark.parametrize("wrong", [-1, tiny.VOCABULARY])
+def test_an_id_out_of_range_is_an_error_or_when_traced_nan(wrong):
+    model, ids = tiny.model(), np.array([[1, wrong]])
+    with pytest.raises(tj.UserError, match=f"id {wrong} is out of range"):
+        model(ids)
+    assert np.isnan(run(model, ids)[0, 1]).all()

@@ -1,0 +1,144 @@
+import io
+import json
+from pathlib import Path
+
+import jax
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax import cli
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, err
+        return out if status == 0 else err
+
+    return run
+
+
+def test_train_py_trains_and_prints_only_results(tmp_path, pairs_file, translation_run):
+    arguments = tiny.arguments("translation", tmp_path, pairs_file)[1:]
+    out, log = tiny.finish(tiny.start("train.py", *arguments))
+    assert out.splitlines()[-1].split() == ["report", f"{tmp_path}/report.html"]
+    assert "tokens/s" in log
+    assert "tokens/s" not in out
+    assert tiny.losses(tmp_path) == tiny.losses(translation_run)
+
+
+def test_evaluate_prints_one_object(command, translation_run, pairs_file):
+    scores = json.loads(
+        command("evaluate", translation_run.path, f"data.test={pairs_file}", "--json")
+    )
+    assert scores["examples"] == 300
+    assert {"loss", "perplexity", "tokens", "bleu", "chrf", "signature"} < set(scores)
+
+
+def test_each_input_line_gives_one_output_line(command, translation_run, tmp_path, monkeypatch):
+    content = "\ufeffA dog.\r\n\r\nThe\u2028cat.\n".encode()
+    (tmp_path / "in.txt").write_bytes(content)
+    expected = "\n".join(tj.load(translation_run)(["A dog.", "", "The\u2028cat."])) + "\n"
+    assert command("predict", translation_run.path, "--input", tmp_path / "in.txt") == expected
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    assert command("predict", translation_run.path) == expected
+
+
+def test_a_text_is_one_input_and_json_has_the_continuation_alone(command, language_run):
+    arguments = "predict", language_run.path, "--text", "A dog\nsees", "decode.temperature=0"
+    (result,) = map(json.loads, command(*arguments, "--json").splitlines())
+    assert command(*arguments) == f"A dog\nsees{result['text']}\n"
+
+
+def test_a_language_models_line_breaks_stay_on_one_line(command, language_run, tmp_path):
+    (tmp_path / "in.txt").write_bytes(b"A\rdog\n\n")
+    lines = command("predict", language_run.path, "--input", tmp_path / "in.txt").split("\n")
+    assert lines[0].startswith("A\\rdog")
+    assert lines[1:] == ["", ""]
+
+
+def test_presets_are_listed_and_printed(command):
+    assert "transformer-base" in command("presets")
+    assert (
+        command("presets", "shakespeare") == Path(tiny.ROOT, "configs/shakespeare.yaml").read_text()
+    )
+
+
+def test_prepare_fills_the_cache_and_plan_prints_json(command, pairs_file, tmp_path):
+    command("prepare", "translation", f"data.train={pairs_file}", f"data.cache={tmp_path}")
+    assert list(tmp_path.rglob("*.tokens"))
+    assert json.loads(command("plan", "gpt2-124m", "--devices", 8, "--json"))["mesh"]["data"] == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.widht": 1}, "model.width"),
+        ({"data.train": "/no/such.tsv"}, "/no/such.tsv"),
+        ({"data.train": "null"}, "data.train=FILE"),
+        ({"data.valid": "/no/such.tsv"}, "/no/such.tsv"),
+        ({"data.test": "/no/such.tsv"}, "/no/such.tsv"),
+        ({"model.width": 2**20}, "GB on each device"),
+        ({"model.context": 1}, "longer than model.context"),
+        ({"mesh.data": 2}, "does not divide"),
+        ({"compute.attention": "cudnn"}, "NVIDIA GPU"),
+    ],
+)
+def test_a_mistake_exits_2_before_any_compilation(
+    command, tmp_path, pairs_file, caplog, settings, message
+):
+    with jax.log_compiles():
+        error = command(
+            *tiny.arguments("translation", tmp_path / "run", pairs_file, settings), status=2
+        )
+    assert message in error.splitlines()[-1]
+    assert "Compiling" not in caplog.text
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_trained_models_shape_cannot_be_overridden(command, translation_run):
+    assert "model.width cannot" in command(
+        "predict", translation_run.path, "model.width=8", status=2
+    )
+
+
+IMPORT_EVERYTHING = """
+import sys
+import transformer_jax.cli
+assert "jax" not in sys.modules
+import jax
+before = dict(jax.config.values)
+from transformer_jax import *
+from jax._src import xla_bridge
+print(xla_bridge.backends_are_initialized(), [k for k in before if jax.config.values[k] != before[k]])
+"""
+
+
+def test_importing_touches_no_device_or_setting():
+    assert tiny.finish(tiny.start("-c", IMPORT_EVERYTHING))[0] == "False []\n"
+
+
+NO_SOCKETS = """
+import sys
+def refuse(event, args):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        print(event, args)
+        raise RuntimeError(event)
+sys.addaudithook(refuse)
+from transformer_jax.demo import tour
+print(*tour.run(sys.argv[1], steps=10), sep="\\n")
+"""
+
+
+def test_the_demo_runs_and_contacts_nothing(tmp_path):
+    out, _ = tiny.finish(tiny.start("-c", NO_SOCKETS, tmp_path))
+    assert "socket" not in out
+    assert "unseen synthetic sentences" in out
+    assert all(
+        f"{tmp_path}/{name}/report.html" in out for name in ("translation", "language-model")
+    )

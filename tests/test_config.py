@@ -1,0 +1,56 @@
+import pytest
+import yaml
+
+import transformer_jax as tj
+from transformer_jax import presets
+
+
+def test_of_two_rival_settings_the_last_decides():
+    train = tj.load_config("shakespeare", {"train.epochs": 2, "train.batch_tokens": 99}).train
+    assert (train.length(per_epoch=10), train.batch.rows(width=9)) == (20, 11)
+    train = tj.load_config("multi30k", {"train.epochs": 2, "train.steps": 7}).train
+    assert train.length(per_epoch=10) == 7
+
+
+def test_giving_training_data_drops_the_presets_other_splits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = tj.load_config("multi30k", {"data.test": "t.tsv", "data.train": "a.en,a.de"}).data
+    assert data.train == f"{tmp_path}/a.en,{tmp_path}/a.de"
+    assert (data.valid, data.test) == (None, f"{tmp_path}/t.tsv")
+
+
+@pytest.mark.parametrize("name", ["multi30k-best", "shakespeare", "llama-7b"])
+def test_a_printed_preset_and_a_saved_config_load_back_the_same(name, tmp_path):
+    config = tj.load_config(name)
+    for text in (presets.text(name), yaml.safe_dump(config.model_dump())):
+        (tmp_path / "c.yaml").write_text(text)
+        assert tj.load_config(tmp_path / "c.yaml") == config
+
+
+def test_yaml_as_people_save_it_is_read(tmp_path):
+    text = "\ufeffextends: translation\r\nmodel:\r\noptimizer:\r\n  learning_rate: 1e-3\r\n"
+    (tmp_path / "c.yaml").write_bytes((text + "data:\r\n  columns: [1, 0]\r\n").encode())
+    config = tj.load_config(tmp_path / "c.yaml")
+    assert (config.optimizer.learning_rate, config.data.columns) == (0.001, "1,0")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.widht": 8}, r"no setting model.widht. Did you mean model.width"),
+        ({"steps": 8}, r"train.steps"),
+        ({"model.width": "wide"}, r"model.width=wide is not valid"),
+        ({"model.layers": 0}, r"model.layers=0 is not valid"),
+        ({"model.heads": 5}, r"model.heads=5 does not divide model.width=128"),
+        ({"model.width": 12}, r"even head size"),
+        ({"model.kv_heads": 3}, r"model.kv_heads=3 does not divide"),
+        ({"precision": "half"}, r"precision=half.*bfloat16"),
+        ({"decode.top_p": 2}, r"decode.top_p=2 is not valid"),
+        ({"optimizer.learning_rate": "nan"}, r"finite"),
+        ({"data.encoding": "klingon"}, r"data.encoding=klingon"),
+        ({"task": "poetry"}, r"no task 'poetry'"),
+    ],
+)
+def test_a_wrong_setting_is_named(overrides, message):
+    with pytest.raises(tj.UserError, match=message):
+        tj.load_config("translation", overrides)

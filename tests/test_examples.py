@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+
+CHANGES = {"model.dropout": 0, "train.steps": 6, "train.log_every": 1}
+
+
+@pytest.mark.parametrize(
+    ("script", "mesh"), [("pmap_loop", {}), ("mesh_loop", {"mesh.fsdp": 2, "mesh.tensor": 2})]
+)
+def test_an_own_loop_on_eight_devices_gives_the_trainers_losses(script, mesh, tmp_path, pairs_file):
+    settings = tiny.arguments("translation", "", pairs_file, CHANGES | mesh)[4:]
+    process = tiny.start(
+        f"examples/{script}.py", "translation", tmp_path / "own", *settings, devices=8
+    )
+    run = tiny.train("translation", tmp_path / "run", pairs_file, CHANGES)
+    found = np.loadtxt(tiny.finish(process)[0].splitlines())
+    np.testing.assert_allclose(found, [(r["step"], r["loss"]) for r in run.metrics], atol=1e-3)
+    assert tj.evaluate(tmp_path / "own")["loss"] == pytest.approx(run.scores["loss"], abs=1e-3)

@@ -1,0 +1,1 @@
+"""The demo and its data, none of which comes from a network."""
