@@ -115,7 +115,8 @@ import jax
 before = dict(jax.config.values)
 from transformer_jax import *
 from jax._src import xla_bridge
-print(xla_bridge.backends_are_initialized(), [k for k in before if jax.config.values[k] != before[k]])
+changed = [key for key in before if jax.config.values[key] != before[key]]
+print(xla_bridge.backends_are_initialized(), changed)
 """
 
 

@@ -85,7 +85,7 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         name = f"{prefix}{key}"
         flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
@@ -161,4 +161,4 @@ def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
 def _build(flat: Mapping[str, Any]) -> Config:
     sections = {key.partition(".")[0] for key in flat if "." in key}
     plain = {key: value for key, value in flat.items() if "." not in key}
-    return Config(**plain, **{name: _section(flat, name) for name in sections})
+    return Config(**plain | {name: _section(flat, name) for name in sections})

@@ -104,6 +104,6 @@ def device_memory() -> int:
 
 def keep_compilations() -> None:
     """Caches compiled programs on disk, unless the user has set JAX's cache up already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,6 +1,6 @@
 """The base of every config class."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
@@ -20,6 +20,9 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    prefix: ClassVar[str] = ""
+    """Goes before a setting's name in messages, where a section is built by itself."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -51,7 +54,7 @@ class Settings(pydantic.BaseModel):
     def _explain(cls, problem: Any) -> str:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] != "extra_forbidden":
-            return f"{key}={problem['input']} is not valid. {problem['msg']}."
+            return f"{cls.prefix}{key}={problem['input']} is not valid. {problem['msg']}."
         value = problem["input"]
         if isinstance(value, dict) and value:
             key += f".{next(iter(value))}"

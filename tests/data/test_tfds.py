@@ -12,32 +12,34 @@ from transformer_jax.demo.grammar import sentence_pairs
 SENTENCES = sentence_pairs(60)
 
 
+class TinyPairs(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    features = tfds.features.Translation(languages=("de", "en"))
+    examples = tuple({"en": en, "de": de} for en, de in SENTENCES)
+
+    def _info(self):
+        return tfds.core.DatasetInfo(builder=self, features=self.features)
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        yield from enumerate(self.examples)
+
+
+class TinyText(TinyPairs):
+    features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
+    examples = tuple({"text": de} for _, de in SENTENCES)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def data_sets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
         patch.setenv("TFDS_DATA_DIR", str(folder))
-        for name, features, examples in (
-            (
-                "tiny_pairs",
-                tfds.features.Translation(languages=("de", "en")),
-                [{"en": en, "de": de} for en, de in SENTENCES],
-            ),
-            (
-                "tiny_text",
-                tfds.features.FeaturesDict({"text": tfds.features.Text()}),
-                [{"text": de} for _, de in SENTENCES],
-            ),
-        ):
-            tfds.dataset_builders.store_as_tfds_dataset(
-                name=name,
-                version="1.0.0",
-                features=features,
-                split_datasets={"train": list(enumerate(examples))},
-                data_dir=folder,
-                file_format="array_record",
-            )
+        for builder in (TinyPairs, TinyText):
+            builder(data_dir=folder, file_format="array_record").download_and_prepare()
         yield
 
 

@@ -10,7 +10,7 @@ from transformer_jax.demo.grammar import sentence_pairs
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, pairs_file):
-    settings = {"model.width": 32, "train.steps": 150, "train.eval_every": 150}
+    settings = {"model.width": 32, "train.steps": 300, "train.eval_every": 300}
     settings |= {"train.average": 0.9, "decode.max_new_tokens": None}
     return tiny.train("translation", tmp_path_factory.mktemp("run"), pairs_file, settings)
 

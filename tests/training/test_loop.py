@@ -64,7 +64,7 @@ def test_utilisation_and_a_profile_are_recorded_when_asked(tmp_path, pairs_file)
 
 
 def test_epochs_count_passes_over_the_data(pairs_file):
-    settings = {"data.train": pairs_file, **tiny.SETTINGS}
+    settings = {"data.train": pairs_file, **tiny.SETTINGS, "model.context": 64}
     once, thrice = (tj.prepare("translation", settings | {"train.epochs": n}) for n in (1, 3))
     examples = [sum(b["segments"].max(axis=1).sum() for b in e.batches()) for e in (once, thrice)]
     assert examples == [285, 3 * 285]

@@ -54,7 +54,8 @@ from transformer_jax.training.run_folder import RunFolder
 import sys
 config = tj.load_config(sys.argv[1] + "/config.yaml", {"mesh.fsdp": 8})
 trainer = tj.prepare(config).trainer(tj.make_mesh(config.mesh))
-for state in trainer.initial_state(), restore_state(RunFolder(sys.argv[1]), 12, trainer.abstract_state):
+restored = restore_state(RunFolder(sys.argv[1]), 12, trainer.abstract_state)
+for state in trainer.initial_state(), restored:
     arrays = jax.tree.leaves(state)
     print(sum(x.addressable_shards[3].data.nbytes for x in arrays) / sum(x.nbytes for x in arrays))
 """

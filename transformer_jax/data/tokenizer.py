@@ -24,7 +24,7 @@ class Tokenizer:
         added = spec.setdefault("added_tokens", [])
         self._compile(spec)
         if not any(token["content"] in END_TOKENS for token in added if token["special"]):
-            added.append(special_token(self._engine.token_to_id("</s>") or self.size, "</s>"))
+            added.append(special_token(self._engine.get_vocab().get("</s>", self.size), "</s>"))
             self._compile(spec)
         self.special: dict[str, int] = {t["content"]: t["id"] for t in added if t["special"]}
         self.end = next(self.special[name] for name in END_TOKENS if name in self.special)
@@ -32,13 +32,14 @@ class Tokenizer:
 
     def _compile(self, spec: dict[str, Any]) -> None:
         self.description = json.dumps(spec, ensure_ascii=False)
-        self._engine: Any = tokenizers.Tokenizer.from_str(self.description)
+        engine: Any = tokenizers.Tokenizer.from_str(self.description)
         self._options = {"add_special_tokens": False}
-        if hasattr(self._engine, "compile"):
-            self._engine = self._engine.compile()
+        if hasattr(engine, "compile"):
+            engine = engine.compile()
             self._options["encode_special_tokens"] = True
         else:
-            self._engine.encode_special_tokens = True
+            engine.encode_special_tokens = True
+        self._engine: Any = engine
         self.size: int = max(self._engine.get_vocab().values()) + 1
 
     @classmethod

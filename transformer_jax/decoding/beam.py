@@ -11,7 +11,8 @@ from transformer_jax.decoding.sampling import Generated, Rules, Scores, is_end
 
 
 class _State(NamedTuple):
-    count: Int[Array, ""]
+    made: Int[Array, ""]
+    """Tokens generated so far."""
     tokens: Int[Array, "batch beams size"]
     totals: Float[Array, "batch beams"]
     """The log-probability of each unfinished beam."""
@@ -41,14 +42,14 @@ def beam_search(
         return totals / length.astype(jnp.float32) ** config.length_penalty
 
     def extend(state: _State, logits: Scores) -> _State:
-        count, vocabulary = state.count + 1, logits.shape[-1]
-        scores = rules(jax.nn.log_softmax(logits), state.tokens.reshape(-1, size), state.count)
+        count, vocabulary = state.made + 1, logits.shape[-1]
+        scores = rules(jax.nn.log_softmax(logits), state.tokens.reshape(-1, size), state.made)
         totals = state.totals[..., None] + scores.reshape(batch, beams, vocabulary)
         # With this many candidates, `beams` of them go on even if every beam could also end.
         wanted = beams * min(1 + len(ends), vocabulary)
         totals, flat = jax.lax.top_k(totals.reshape(batch, -1), wanted)
         parents, newest = jnp.divmod(flat, vocabulary)
-        tokens = state.tokens[row, parents].at[:, :, state.count].set(newest)
+        tokens = state.tokens[row, parents].at[:, :, state.made].set(newest)
         ended = is_end(newest, ends) | (count >= limits)[:, None]
 
         counts = ended & (jnp.arange(wanted) < beams) & ~state.done[:, None]
@@ -69,14 +70,14 @@ def beam_search(
         return _State(count, tokens[row, kept], totals, finished, best, done, cache)
 
     def advance(state: _State) -> _State:
-        logits, cache = step(state.tokens[:, :, state.count - 1].reshape(-1), state.cache)
+        logits, cache = step(state.tokens[:, :, state.made - 1].reshape(-1), state.cache)
         return extend(state._replace(cache=cache), logits)
 
     copies = jnp.repeat(jnp.arange(batch), beams)
     tokens = jnp.zeros((batch, beams, size), jnp.int32)
     nothing = jnp.full((batch, beams), -jnp.inf)
     start = _State(
-        count=jnp.int32(0),
+        made=jnp.int32(0),
         tokens=tokens,
         totals=nothing.at[:, 0].set(0),  # The beams start out equal, so only one may count.
         finished=nothing,

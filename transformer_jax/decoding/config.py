@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 from jaxtyping import Array, Float, Int
@@ -15,6 +15,8 @@ Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"]
 
 
 class DecodeConfig(Settings):
+    prefix: ClassVar = "decode."
+
     beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
     length_penalty: float = 1.0
     """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""

@@ -79,6 +79,7 @@ def generate_all(
         rows = _rows(model, mesh, len(group), config.beams * (width + size))
         for first in range(0, len(group), rows):
             chosen = group[first : first + rows]
+            batch: dict[str, np.ndarray]
             batch = {name: np.zeros((rows, width), np.int32) for name in ("ids", "real")}
             batch |= {name: np.zeros(rows, np.int32) for name in ("limits", "numbers")}
             for row, i in enumerate(chosen):

@@ -21,7 +21,8 @@ class Generated(NamedTuple):
 
 
 class _State(NamedTuple):
-    count: Int[Array, ""]
+    made: Int[Array, ""]
+    """Tokens generated so far."""
     tokens: Int[Array, "batch size"]
     lengths: Int[Array, "batch"]
     done: Bool[Array, "batch"]
@@ -63,19 +64,19 @@ def sample(
     """Continues from a prefill's logits and cache, until each row ends or meets its limit."""
 
     def extend(state: _State, logits: Scores) -> _State:
-        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, state.count)
-        chosen = choose(rules(logits, state.tokens, state.count), step_keys, config)
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, state.made)
+        chosen = choose(rules(logits, state.tokens, state.made), step_keys, config)
         lengths = state.lengths + ~state.done
         return _State(
-            state.count + 1,
-            state.tokens.at[:, state.count].set(jnp.where(state.done, 0, chosen)),
+            state.made + 1,
+            state.tokens.at[:, state.made].set(jnp.where(state.done, 0, chosen)),
             lengths,
             state.done | is_end(chosen, ends) | (lengths >= limits),
             state.cache,
         )
 
     def advance(state: _State) -> _State:
-        logits, cache = step(state.tokens[:, state.count - 1], state.cache)
+        logits, cache = step(state.tokens[:, state.made - 1], state.cache)
         return extend(state._replace(cache=cache), logits)
 
     empty = jnp.zeros((len(limits), size), jnp.int32)

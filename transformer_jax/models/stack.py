@@ -189,7 +189,7 @@ class Stack(nnx.Module):
         with and without scanning. On an accelerator the copy is made in the compute type.
         """
 
-        def stack(*weights: nnx.Param) -> nnx.Param:
+        def stack(*weights: nnx.Variable) -> nnx.Variable:
             narrow = weights[0].ndim > 1 and self.compute.platform != "cpu"
             dtype = self.compute.dtype if narrow else None
             stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])

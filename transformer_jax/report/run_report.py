@@ -9,7 +9,7 @@ import jinja2
 
 from transformer_jax.training.metrics import Row
 
-PANELS = {
+PANELS: dict[str, dict[str, str | None]] = {
     "Loss": {"loss": "training", "valid_loss": "validation"},
     "Learning rate": {"learning_rate": None},
     "Tokens a second": {"tokens_per_second": None},

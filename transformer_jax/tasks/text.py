@@ -47,6 +47,8 @@ class TextTask(Task):
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, saved: Folder | None
     ) -> tuple[Self, TrainingData]:
+        if setup.data.test:  # A mistake in it should show now, and not after training.
+            sources.open_shards(setup.data.test, setup.data, cls.fields)
         known = None if saved is None else Tokenizer.load(saved / "tokenizer.json")
         host = jax.process_index(), jax.process_count()
         text = corpus.prepare(setup.data, cls.fields, known, host)
