@@ -14,8 +14,8 @@ model:
   zero_outputs: true
   tie_embeddings: false
 train:
-  steps: 190
-  batch_size: 32
+  steps: 250
+  batch_size: 16
   eval_every: 500
 optimizer:
   name: muon

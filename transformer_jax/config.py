@@ -160,5 +160,6 @@ def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _build(flat: Mapping[str, Any]) -> Config:
     sections = {key.partition(".")[0] for key in flat if "." in key}
-    plain = {key: value for key, value in flat.items() if "." not in key}
-    return Config(**plain | {name: _section(flat, name) for name in sections})
+    plain: dict[str, Any] = {key: value for key, value in flat.items() if "." not in key}
+    plain |= {name: _section(flat, name) for name in sections}
+    return Config(**plain)

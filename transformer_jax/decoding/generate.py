@@ -75,7 +75,7 @@ def generate_all(
     outputs: list[list[int]] = [[] for _ in inputs]
     for width in sorted(set(widths)):
         group = [i for i in order if widths[i] == width]
-        size = 32 * math.ceil(max(1, *(limits[i] for i in group)) / 32)
+        size = 64 * math.ceil(max(1, *(limits[i] for i in group)) / 64)
         rows = _rows(model, mesh, len(group), config.beams * (width + size))
         for first in range(0, len(group), rows):
             chosen = group[first : first + rows]
