@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check accelerator
+.PHONY: install demo test check accelerator peers parity
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,summarisation]"
 	touch $@
 
 demo: install
@@ -24,3 +24,14 @@ check: install
 
 accelerator: install
 	$(BIN)/python -m benchmarks.accelerator --out accelerator.json
+
+# PyTorch and transformers live in an environment of their own.
+peers: .venv-peers/installed
+
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet "torch==2.13.0" "transformers>=5"
+	touch $@
+
+parity: install peers
+	PEER_PYTHON=.venv-peers/bin/python $(BIN)/python -m pytest -m parity -s

@@ -6,9 +6,9 @@ from pathlib import Path
 # Set before JAX starts, and inherited by the commands that tests run.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
-)
+os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600"
+if "TRANSFORMER_JAX_DATA" not in os.environ:  # Tiny models spend their time compiling.
+    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
 _cache = tempfile.TemporaryDirectory(prefix="transformer-jax-tests-", ignore_cleanup_errors=True)
 os.environ["TRANSFORMER_JAX_CACHE"] = _cache.name
 
@@ -62,4 +62,6 @@ def language_run(tmp_path_factory, documents_file):
 
 @pytest.fixture
 def real_data():
+    if "TRANSFORMER_JAX_DATA" not in os.environ:
+        pytest.skip("TRANSFORMER_JAX_DATA does not name the folder of real data")
     return Path(os.environ["TRANSFORMER_JAX_DATA"])

@@ -21,7 +21,7 @@ def prepare(config: Source | Config, overrides: Overrides | None = None) -> Expe
     """Tokenises the data into `data.cache`, and returns the parts of a training loop."""
     settings = load_config(config, overrides)
     _begin(distributed=False)
-    return Experiment(settings)
+    return Experiment(settings.suited_to_data())
 
 
 def train(
@@ -34,13 +34,13 @@ def train(
     """Trains a preset or YAML file into the folder `out`, or resumes the run that is there."""
     settings = load_config(config, overrides)
     _begin(distributed)
-    return run.train(settings, RunFolder(out))
+    return run.train(settings.suited_to_data(), RunFolder(out))
 
 
 def load(
     model: Source, overrides: Overrides | None = None, *, distributed: bool = False
 ) -> Predictor:
-    """A run's best weights, on all devices."""
+    """A run's best weights, a Hugging Face folder or a model from the hub, on all devices."""
     _begin(distributed)
     return Predictor.open(model, overrides or {})
 
@@ -50,3 +50,8 @@ def evaluate(
 ) -> Scores:
     """The scores on `data.test`."""
     return load(model, overrides, distributed=distributed).evaluate()
+
+
+def export(model: Source, out: Source, overrides: Overrides | None = None) -> None:
+    """Writes a new folder that transformers loads."""
+    load(model, overrides).export(out)

@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset.")]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder.")]
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a folder or a hub name.")]
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Distributed = Annotated[bool, typer.Option("--distributed", help="Join a cluster of hosts.")]
@@ -65,23 +65,43 @@ def predict(
     ] = None,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="The model's task.")] = None,
     as_json: AsJson = False,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="A classifier's chart.")] = None,
     distributed: Distributed = False,
 ) -> None:
     """Run a model on texts, on files, or on standard input."""
     overrides = _overrides(settings) | ({"task": task} if task else {})
-    predictor = tj.load(model, overrides, distributed=distributed)
+    predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
     lines = _lines(files or [], predictor.config.data.encoding, stdin=not (text or files))
+    if plot:
+        lines = list(lines)
+        predictor.plot([*texts, *filter(str.strip, lines)], plot)
 
-    def shown(given: str, result: Mapping[str, Any] | None) -> str:
+    def shown(given: str, result: dict[str, Any] | None) -> str:
         if as_json:
             return json.dumps(result or {"text": ""}, ensure_ascii=False)
         return predictor.task.show(given, result) if result else ""
 
-    for given, result in zip(text or [], predictor.predict(text or []), strict=True):
+    typed = not (text or files) and sys.stdin.isatty()
+    if sys.stdout.isatty() and not (as_json or files or distributed) and (typed or len(texts) == 1):
+        for given in itertools.chain(texts, filter(str.strip, lines)):
+            predictor.stream(given)
+            print()
+        return
+    for given, result in zip(texts, predictor.predict(texts), strict=True):
         _print(shown(given, result))
-    typed = not files and sys.stdin is not None and sys.stdin.isatty()
-    for line, answer in predictor.predict_lines(lines, one_by_one=typed):
+    for line, answer in predictor.predict_lines(lines):
         _print(shown(line, answer).replace("\n", "\\n").replace("\r", "\\r"))
+
+
+@app.command()
+def export(
+    model: ModelName,
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
+    settings: Pairs = None,
+) -> None:
+    """Write a model as a folder that transformers loads."""
+    tj.export(model, out, _overrides(settings))
+    print(out)
 
 
 @app.command()
@@ -133,7 +153,7 @@ def _overrides(pairs: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def _lines(places: list[str], encoding: str, stdin: bool) -> Iterator[str]:
+def _lines(places: list[str], encoding: str, stdin: bool) -> Iterable[str]:
     from transformer_jax.data import files
 
     found = [file.lines(encoding) for place in places for file in files.find(place)]

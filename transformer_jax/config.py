@@ -1,20 +1,22 @@
 """A whole run's settings: a preset or YAML file, under the user's dotted overrides."""
 
+import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import pydantic
 import yaml
 
-from transformer_jax import hardware, presets
+from transformer_jax import finetuning, hardware, presets
 from transformer_jax.data import hub
 from transformer_jax.data.files import split_places
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware import Compute, ComputeConfig, Precision
+from transformer_jax.settings import flatten
 from transformer_jax.sharding import MeshConfig, divisors
 from transformer_jax.storage import absolute
 from transformer_jax.tasks.base import Setup, find_task
@@ -26,7 +28,8 @@ Overrides = Mapping[str, Any]
 Source = str | os.PathLike[str]
 
 SPLITS = ("data.train", "data.valid", "data.test")
-PLACES = (*SPLITS, "data.tokenizer", "data.cache")
+MODELS = ("data.tokenizer", "model.pretrained")
+PLACES = (*SPLITS, *MODELS, "data.cache")
 RIVALS = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
 """Of each pair, the one given last decides."""
 DROPS = {"data.train": ("data.valid", "data.test"), "model.layers": ("model.decoder_layers",)}
@@ -40,10 +43,13 @@ class Config(Setup):
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
 
-    @pydantic.model_validator(mode="after")
-    def _known_task(self) -> Self:
-        find_task(self.task)
-        return self
+    @pydantic.field_validator("task")
+    @classmethod
+    def _own_name(cls, name: str) -> str:
+        return find_task(name).name
+
+    def suited_to_data(self) -> "Config":
+        return self.replace(task=find_task(self.task).variant(self.data).name)
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())
@@ -78,38 +84,60 @@ class Config(Setup):
             )
 
 
+class _Layer(NamedTuple):
+    settings: dict[str, Any]
+    by_user: bool
+    """Otherwise it is a preset, or a config that is already resolved."""
+    resolved: bool = False
+
+
 def load_config(source: Source | Config, overrides: Overrides | None = None) -> Config:
-    """`source` is a YAML file or a preset's name."""
-    below = source.flat() if isinstance(source, Config) else _read(os.fspath(source))
-    return _build(_overlay(below, overrides or {}))
+    """`source` is a YAML file or a preset's name.
+
+    What follows from `model.pretrained` goes over a preset, and under the user's own settings.
+    """
+    layers = (
+        [_Layer(source.flat(), False, True)]
+        if isinstance(source, Config)
+        else _read(os.fspath(source))
+    )
+    layers.append(_Layer(flatten(overrides or {}), by_user=True))
+    merged = _merge(layer.settings for layer in layers)
+    start = merged.get("model.pretrained")
+    if start and not any(
+        x.resolved and x.settings.get("model.pretrained") == start for x in layers
+    ):
+        own = [layer.settings for layer in layers if layer.by_user]
+        preset = _merge(layer.settings for layer in layers if not layer.by_user)
+        preset = {key: value for key, value in preset.items() if not key.startswith("decode.")}
+        merged = _merge([preset, finetuning.derived_settings(merged, _merge(own)), *own])
+    return _build(merged)
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        name = f"{prefix}{key}"
-        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return flat
-
-
-def _read(source: str, seen: tuple[str, ...] = ()) -> dict[str, Any]:
+def _read(source: str, seen: tuple[str, ...] = ()) -> list[_Layer]:
     if source in seen:
         raise UserError(f"{source} extends itself. Remove that `extends` line.")
+    is_file = os.path.isfile(source)
     try:
-        content = Path(source).read_bytes() if os.path.isfile(source) else presets.text(source)
-        settings = yaml.safe_load(content)
+        settings = yaml.safe_load(Path(source).read_bytes() if is_file else presets.text(source))
     except (yaml.YAMLError, OSError) as error:
         raise UserError(
             f"Could not read {source} as YAML: {' '.join(str(error).split())}"
         ) from None
     if not isinstance(settings, dict):
         raise UserError(f"{source} holds no settings. `transformer-jax presets NAME` prints some.")
+    resolved = "format_version" in settings
     check_version(settings.pop("format_version", 1), source)
-    below = {}
+    below = []
     if base := settings.pop("extends", None):
         beside = Path(source).parent / str(base)
-        below = _read(os.path.abspath(beside) if beside.is_file() else str(base), (*seen, source))
-    return _overlay(below, settings)
+        found = is_file and beside.is_file()
+        below = _read(os.path.abspath(beside) if found else str(base), (*seen, source))
+    return [*below, _Layer(flatten(settings), is_file and not resolved, resolved)]
+
+
+def _merge(layers: Iterable[Overrides]) -> dict[str, Any]:
+    return functools.reduce(_overlay, layers, {})
 
 
 def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
@@ -117,7 +145,7 @@ def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
     sections = {name.partition(".")[0] for name in known if "." in name}
     merged = dict(below)
     for key in given.keys() & DROPS.keys():
-        merged |= dict.fromkeys(DROPS[key])
+        merged = {name: value for name, value in merged.items() if name not in DROPS[key]}
     for key, value in given.items():
         if key in sections and value is None:  # a heading with nothing under it
             continue
@@ -146,7 +174,7 @@ def _anchored(key: str, value: Any) -> str:
         return ",".join(map(absolute, map(str, value)))
     value = str(value)
     if key not in SPLITS:
-        return value if key == "data.tokenizer" and hub.is_name(value) else absolute(value)
+        return value if key in MODELS and hub.is_name(value) else absolute(value)
     if value == "synthetic" or value.startswith("tfds:"):
         return value
     return ",".join(absolute(place) for place in split_places(value) if place)

@@ -18,11 +18,11 @@ from transformer_jax.data.examples import Arrays
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.blueprint import Blueprint, weights_of
-from transformer_jax.tasks.base import Batch, Loss, Task, find_task
+from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
+from transformer_jax.origins import open_origin
+from transformer_jax.tasks.base import Batch, Known, Loss, Task, find_task
 from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress, Saver
-from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.step import Trainer
 
@@ -43,10 +43,14 @@ def make_trainer(
 
 
 class Experiment:
-    def __init__(self, config: Config, saved: RunFolder | None = None) -> None:
-        self.config = config
+    def __init__(self, config: Config, resumed: Known | None = None) -> None:
+        """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
+        self.config, self._origin, known = config, None, resumed
+        if config.model.pretrained and not resumed:
+            self._origin = open_origin(config.model.pretrained, config.task)
+            known = Known(self._origin.tokenizer, self._origin.facts)
         prepare = find_task(config.task).prepare
-        self.task, self.data = prepare(config, config.train.batch, config.train.seed, saved)
+        self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
         self.tokenizer = self.task.tokenizer
         self.steps = config.train.length(self.data.batches.per_epoch)
 
@@ -54,16 +58,30 @@ class Experiment:
         compute = self.config.how_to_compute(training=True)
         return make_trainer(self.config, self.task, self.steps, mesh, compute)
 
+    def pretrained_weights(self, trainer: Trainer) -> Weights:
+        """All but LoRA's, and a head's that the model lacks or has for other labels."""
+        if self._origin is None:
+            return {}
+        same_labels = not self.task.labels or self.task.labels in self._origin.facts.values()
+        shapes = {
+            name: shape
+            for name, shape in trainer.blueprint.placed(trainer.mesh).items()
+            if ".lora_" not in name and (same_labels or ".labels." not in name)
+        }
+        return self._origin.weights(shapes, new_head=True)
+
     def model(self, mesh: Mesh | None = None) -> Any:
-        """The untrained model that the trainer would start from. On a mesh, it is sharded."""
-        compute = self.config.how_to_compute(training=True)
-        blueprint = Blueprint(functools.partial(self.task.build, compute=compute))
-        places = mesh and {name: x.sharding for name, x in blueprint.placed(mesh).items()}
-        create = jax.jit(blueprint.initial, out_shardings=places)
-        return blueprint.merge(create(self.config.train.seed))
+        """The model that the trainer would start from: on one device, or sharded on a mesh."""
+        trainer = self.trainer(mesh or sharding.make_mesh(devices=jax.local_devices()[:1]))
+        weights = trainer.initial_state(self.pretrained_weights(trainer)).weights
+        return trainer.blueprint.merge(weights if mesh else jax.device_put(jax.device_get(weights)))
 
     def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config.optimizer, self.steps)
+        """For a whole model. It leaves frozen weights as they are."""
+        trainer = self.trainer(sharding.make_mesh())
+        frozen = {name: name not in trainer.trained for name in trainer.blueprint.shapes}
+        mask = trainer.blueprint.merge(frozen)
+        return optax.selective_transform(trainer.optimizer, freeze_mask=mask)
 
     def batches(self, multiple: int = 1) -> Iterator[Arrays]:
         """The trainer's batches, with rows of padding up to a multiple, such as of the devices."""

@@ -73,7 +73,7 @@ def gpu_generation() -> float:
 def choose_dtype(precision: Precision, width: int, *, training: bool) -> Any:
     """The type that a precision names. `auto` is the fastest one that trains safely here."""
     if precision != "auto":
-        return jnp.dtype(precision).type
+        return getattr(jnp, precision)
     platform = jax.default_backend()
     if platform == "tpu" or gpu_generation() >= 8:
         return jnp.bfloat16

@@ -3,97 +3,127 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.config import Config, Overrides, flatten, load_config
+from transformer_jax.config import Config, Overrides
 from transformer_jax.data.config import DataConfig
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Blueprint, weights_of
-from transformer_jax.tasks.base import Scores, Task, find_task
-from transformer_jax.tasks.text import HELD_OUT
-from transformer_jax.training import checkpoints
+from transformer_jax.origins import Origin, SavedRun, open_origin
+from transformer_jax.pretrained import export
+from transformer_jax.report import bar_chart
+from transformer_jax.settings import flatten
+from transformer_jax.storage import absolute
+from transformer_jax.tasks.base import HELD_OUT, Known, Result, Scores, Task, find_task
 from transformer_jax.training.evaluation import Scorer
-from transformer_jax.training.run_folder import CONFIG, RunFolder
 
 log = logging.getLogger(__name__)
 
 ADJUSTABLE = (
-    *("decode.", "mesh.", "compute.", "precision", "model.context"),
+    *("task", "decode.", "mesh.", "compute.", "precision"),
+    *("model.context", "model.pooling", "model.unit_embeddings"),
     *("data.test", "data.valid", "data.columns", "data.encoding", "data.bleu_tokenizer"),
-    *("data.cache", "data.pack", "train.batch_", "train.accumulate"),
+    *("data.prefix", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
 )
 """The settings that mean something for a model that is already trained."""
-THIS_MACHINE = {"mesh.data": None, "mesh.fsdp": 1, "mesh.tensor": 1, "compute.attention": "auto"}
 LINES_AT_ONCE = 2048
 
 
 class Predictor:
-    """Call it on a text or a list of texts. `model` is the Flax module."""
+    """Call it on an input or a list of inputs. `model` is the Flax module."""
 
-    def __init__(self, config: Config, task: Task, mesh: Mesh, folder: RunFolder) -> None:
-        self.config, self.task, self.mesh, self.folder = config, task, mesh, folder
-        self.tokenizer = task.tokenizer
+    def __init__(self, config: Config, task: Task, origin: Origin) -> None:
+        self.config, self.task, self.origin = config, task, origin
+        self.tokenizer, self.mesh = task.tokenizer, sharding.make_mesh(config.mesh)
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
-        shapes, averaged = self._blueprint.placed(mesh), config.train.average > 0
-        self.model = self._blueprint.merge(checkpoints.restore_best(folder, shapes, averaged))
+        shapes = self._blueprint.placed(self.mesh)
+        if not isinstance(origin, SavedRun):  # A run keeps float32, so that its export is exact.
+            shapes = {
+                n: x.update(dtype=compute.dtype) if x.ndim > 1 else x for n, x in shapes.items()
+            }
+        self.model = self._blueprint.merge(origin.weights(shapes, new_head=False))
 
     @classmethod
     def open(cls, place: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
-        folder = RunFolder(place)
-        if (settings := folder.settings()) is None:
-            raise UserError(
-                f"{os.fspath(place)} is not a run folder: it has no {CONFIG} that `train` wrote. "
-                "Check the path."
-            )
-        saved = load_config(Config(), settings).overridden(THIS_MACHINE)
-        config = saved.overridden(overrides)
-        if fixed := [
-            key
-            for key in flatten(overrides)
-            if not key.startswith(ADJUSTABLE) and config.flat()[key] != saved.flat()[key]
-        ]:
-            raise UserError(f"{fixed[0]} cannot change once a model is trained. Leave it out.")
+        asked = {
+            key: value
+            for key, value in flatten(overrides).items()
+            if (key, value) != ("precision", "auto")
+        }
+        origin = open_origin(place, asked.get("task"))
+        task = find_task(asked.get("task") or origin.task)
+        saved = Config().overridden(origin.settings(task.name) | {"task": task.name})
+        config = saved.overridden(asked)
+        for key, value in config.flat().items():
+            if key in asked and not key.startswith(ADJUSTABLE) and value != saved.flat()[key]:
+                raise UserError(f"{key} cannot change once a model is trained. Leave it out.")
         config.check_mesh(jax.device_count(), training=False)
-        task = find_task(config.task).restore(config, folder)
-        return cls(config, task, sharding.make_mesh(config.mesh), folder)
+        return cls(config, task(config, Known(origin.tokenizer, origin.facts)), origin)
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """An output for an input, or a list for a list. Options are the `decode.*` settings."""
-        if isinstance(inputs, str):
-            return self([inputs], **options)[0]
-        return [self.task.brief(result) for result in self.predict(inputs, **options)]
+        outputs = [self.task.brief(result) for result in self.predict(inputs, **options)]
+        return outputs[0] if self.task.is_one(inputs) else outputs
 
-    def predict(self, inputs: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
+    def predict(self, inputs: Any, **options: Any) -> list[Result]:
         """The whole result for each input, as `predict --json` prints it."""
+        numbered = dict(enumerate([inputs] if self.task.is_one(inputs) else inputs))
         decode = self.config.decode.updated(**options)
-        inputs = [inputs] if isinstance(inputs, str) else list(inputs)
-        return self.task.predict(self.model, self.mesh, dict(enumerate(inputs)), decode)
+        return self.task.predict(self.model, self.mesh, numbered, decode)
 
-    def predict_lines(
-        self, lines: Iterable[str], one_by_one: bool = False
-    ) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
+        """Writes one input's output as it is generated, by default to standard output."""
+        write = write or functools.partial(print, end="", flush=True, file=sys.stdout)
+        self.task.stream(self.model, self.mesh, given, self.config.decode.updated(**options), write)
+
+    def predict_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
         """Each line with its result, or with None if it is blank, in flat memory."""
         lines, first = iter(lines), 0
-        while chunk := list(islice(lines, 1 if one_by_one else LINES_AT_ONCE)):
+        while chunk := list(islice(lines, LINES_AT_ONCE)):
             inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
             results = self.task.predict(self.model, self.mesh, inputs, self.config.decode)
             answers = dict(zip(inputs, results, strict=True))
             yield from ((line, answers.get(first + i)) for i, line in enumerate(chunk))
             first += len(chunk)
 
+    def plot(self, texts: Sequence[str], path: str | os.PathLike[str]) -> None:
+        """Saves a classifier's chart: one bar a text, as long as the confidence."""
+        labels = self.task.labels if self.task.name == "classification" else []
+        bar_chart.check(os.fspath(path), labels, len(texts))
+        bar_chart.save(bar_chart.draw(texts, self.predict(list(texts)), labels), os.fspath(path))
+
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Writes a new folder that transformers loads."""
+        folder = Path(absolute(out))
+        if (
+            "://" in os.fspath(out)
+            or folder.is_file()
+            or (folder.is_dir() and any(folder.iterdir()))
+        ):
+            raise UserError(
+                f"{os.fspath(out)} is in use or not local. Export to a new local folder."
+            )
+        name, tokenizer, decode = self.task.for_export()
+        model = self.config.model.replace(vocabulary=self.task.vocabulary)
+        export.export(
+            folder, name, model, decode, weights_of(self.model), tokenizer, self.task.labels
+        )
+
     def evaluate(self) -> Scores:
-        """Scores `data.test`, or without one, the validation split."""
+        """Scores `data.test`, or without one, a run's validation split."""
         examples = self._examples()
-        loss, tokens = self.mean_loss(examples)
+        loss, weight = self.mean_loss(examples)
+        counted = {self.task.weighs: round(weight)} if self.task.weighs else {}
         scores = self.task.assess(self.model, self.mesh, examples, loss)[0]
-        return {"examples": len(examples), "tokens": round(tokens), "loss": loss, **scores}
+        return {"examples": len(examples), **counted, "loss": loss, **scores}
 
     def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
         """And the number of tokens or examples that it is over."""
@@ -104,7 +134,9 @@ class Predictor:
         data = self.config.data
         if data.test:
             return self.task.read(data.test, data)
+        if not isinstance(self.origin, SavedRun):
+            raise UserError("There is nothing to score. Add data.test=FILE to the command.")
         log.warning("There is no data.test, so these are the scores of the validation split.")
         if data.valid:
             return self.task.read(data.valid, data)
-        return self.task.read(self.folder / HELD_OUT, DataConfig())
+        return self.task.read(self.origin.folder / HELD_OUT, DataConfig())

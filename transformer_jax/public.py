@@ -1,7 +1,7 @@
 """The public names, each also `transformer_jax.NAME`."""
 
 from transformer_jax._flax import nnx
-from transformer_jax.api import evaluate, load, prepare, train
+from transformer_jax.api import evaluate, export, load, prepare, train
 from transformer_jax.config import Config, load_config
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.generate import generate
@@ -19,10 +19,12 @@ from transformer_jax.layers.positions import (
     sinusoidal_positions,
 )
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.parts import Decoder, DecoderBlock, Encoder, EncoderBlock
 from transformer_jax.models.text import EncoderDecoder, LanguageModel
 from transformer_jax.planning import plan
 from transformer_jax.predictor import Predictor
+from transformer_jax.pretrained.family import Family
 from transformer_jax.run import Run
 from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
 from transformer_jax.tasks.base import Task
@@ -31,12 +33,12 @@ Rngs = nnx.Rngs
 
 __all__ = [  # noqa: RUF022
     # Training and running
-    "train", "evaluate", "load", "plan", "Run", "Predictor", "UserError",
+    "train", "evaluate", "load", "export", "plan", "Run", "Predictor", "UserError",
     # A loop of your own
-    "prepare", "Experiment", "Config", "load_config", "Task", "Tokenizer", "generate",
+    "prepare", "Experiment", "Config", "load_config", "Task", "Family", "Tokenizer", "generate",
     "MeshConfig", "make_mesh", "shard_batch",
     # Models
-    "ModelConfig", "EncoderDecoder", "LanguageModel", "Encoder", "Decoder", "Rngs",
+    "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
     # Layers
     "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
     "Block", "EncoderBlock", "DecoderBlock",

@@ -11,7 +11,7 @@ MAY_CHANGE = (
     *("mesh.", "compute.", "precision", "train.accumulate"),
     *("train.log_every", "train.eval_every", "train.checkpoint_"),
     *("train.profile_step", "train.peak_teraflops"),
-    *PLACES,  # What these hold is compared by its fingerprint.
+    *set(PLACES) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
 )
 
 

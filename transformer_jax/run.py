@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from transformer_jax import resume, sharding
-from transformer_jax.config import PLACES, Config, load_config
+from transformer_jax.config import PLACES, Config
 from transformer_jax.data.batches import peek
 from transformer_jax.experiment import Experiment
+from transformer_jax.origins import SavedRun
 from transformer_jax.predictor import Predictor
 from transformer_jax.report import run_report
-from transformer_jax.tasks.base import Scores
+from transformer_jax.tasks.base import Known, Scores
 from transformer_jax.training import checkpoints, cluster, memory
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.lease import Lease
@@ -52,6 +53,7 @@ def train(config: Config, folder: RunFolder) -> Run:
     experiment, resuming = _experiment_for(folder, config)
     trainer, data, lease = _checked_trainer(experiment), experiment.data, Lease(folder)
     valid = experiment.task.batches(data.valid, config.train.batch)
+    given = {} if resuming else experiment.pretrained_weights(trainer)
 
     def claim() -> None:
         lease.acquire()
@@ -62,7 +64,9 @@ def train(config: Config, folder: RunFolder) -> Run:
 
     try:
         cluster.on_first_host(claim)
-        return _report(experiment, folder, Loop(trainer, data.batches, valid, folder, lease).run())
+        return _report(
+            experiment, folder, Loop(trainer, data.batches, valid, folder, lease).run(given)
+        )
     finally:
         lease.release()
 
@@ -75,10 +79,12 @@ def _experiment_for(folder: RunFolder, config: Config) -> tuple[Experiment, bool
         if stored is None:
             folder.check_free(experiment.task.files(experiment.data))
         return experiment, False
-    saved = load_config(Config(), stored)
+    saved, origin = Config().overridden(stored), SavedRun(folder)
     resume.check_settings(folder, saved, config)
     same_tokenizer = saved.data.tokenizer == config.data.tokenizer
-    experiment = Experiment(config, folder if same_tokenizer else None)
+    experiment = Experiment(
+        config, Known(origin.tokenizer, origin.facts) if same_tokenizer else None
+    )
     resume.check_data(folder, experiment.data.fingerprints)
     return experiment, True
 
@@ -96,7 +102,7 @@ def _checked_trainer(experiment: Experiment) -> Trainer:
         )
     log.info(
         "Training %s parameters for %s steps (%.3g passes) in %s on %d device(s): %s.",
-        f"{trainer.blueprint.parameters:,}",
+        f"{sum(trainer.blueprint.shapes[name].size for name in trainer.trained):,}",
         f"{trainer.steps:,}",
         trainer.steps / data.batches.per_epoch,
         compute.dtype.__name__,
@@ -107,8 +113,10 @@ def _checked_trainer(experiment: Experiment) -> Trainer:
 
 
 def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Run:
-    config, task = experiment.config, experiment.task
-    best = Predictor(config, task, sharding.make_mesh(config.mesh), folder)
+    config = experiment.config
+    merged = config.overridden({"model.lora_rank": 0})
+    task = type(experiment.task)(merged, Known(experiment.tokenizer, experiment.task.facts))
+    best = Predictor(merged, task, SavedRun(folder))
     examples = experiment.data.valid[:REPORTED_EXAMPLES]
     loss = progress.best_loss
     if loss is None:  # It was stopped before any validation, and then shortened.

@@ -1,5 +1,6 @@
 """The base of every config class."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -21,7 +22,7 @@ class Settings(pydantic.BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
-    prefix: ClassVar[str] = ""
+    _section: ClassVar[str] = ""
     """Goes before a setting's name in messages, where a section is built by itself."""
 
     def __init__(self, /, **values: Any) -> None:
@@ -54,8 +55,17 @@ class Settings(pydantic.BaseModel):
     def _explain(cls, problem: Any) -> str:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] != "extra_forbidden":
-            return f"{cls.prefix}{key}={problem['input']} is not valid. {problem['msg']}."
+            return f"{cls._section}{key}={problem['input']} is not valid. {problem['msg']}."
         value = problem["input"]
         if isinstance(value, dict) and value:
             key += f".{next(iter(value))}"
         return f"There is no setting {key}. {suggest(key, cls.names())}"
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat

@@ -65,8 +65,11 @@ class Folder:
     def read(self, name: str) -> bytes:
         return bytes(self.fs.cat_file(self.path(name)))
 
-    def read_json(self, name: str) -> Any:
-        return json.loads(self.read(name))
+    def read_json(self, name: str, default: Any = None) -> Any:
+        """With a default, the file may be missing."""
+        return (
+            default if default is not None and not self.has(name) else json.loads(self.read(name))
+        )
 
     def make(self) -> None:
         if self.local:

@@ -7,7 +7,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.decoding import generate as generation
-from transformer_jax.decoding.config import DecodeConfig, SpecialTokens
+from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.decoding.sampling import choose
 
 END = 2
@@ -30,7 +30,7 @@ def test_generation_stops_at_the_end_token():
     endless = lists(tj.generate(model, ids, max_new_tokens=6))
     end = endless[0][2]
     expected = [row[: row.index(end) + 1] if end in row else row for row in endless]
-    assert lists(tj.generate(model, ids, end=end, max_new_tokens=6)) == expected
+    assert lists(tj.generate(model, ids, end_tokens=end, max_new_tokens=6)) == expected
 
 
 @pytest.mark.parametrize("penalty", [0.0, 0.6, 2.0, -1.0])
@@ -54,7 +54,7 @@ def test_a_wide_beam_finds_what_exhaustive_search_finds(kind, penalty):
         best = np.argmax(totals / lengths**penalty)
         expected.append(every[best, : lengths[best]].tolist())
     options = {"beams": 128, "length_penalty": penalty, "max_new_tokens": 4}
-    assert lists(tj.generate(model, inputs, start=1, end=END, **options)) == expected
+    assert lists(tj.generate(model, inputs, start=1, end_tokens=END, **options)) == expected
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -65,7 +65,7 @@ def test_output_does_not_depend_on_the_batch_or_the_side_of_padding(kind, positi
     prompt, ids = tiny.ids(1, 3, seed=5), tiny.ids(3, 6)
     real = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 1, 1]])
     ids[0, :3] = ids[1, 3:] = prompt[0]
-    options = {"end": END, "beams": beams, "max_new_tokens": 6}
+    options = {"end_tokens": END, "beams": beams, "max_new_tokens": 6}
     alone = lists(tj.generate(model, prompt, **options))
     assert lists(tj.generate(model, ids, real, **options))[:2] == alone * 2
 
@@ -118,7 +118,7 @@ def test_many_lengths_come_back_in_order_from_few_programs():
     inputs = [tiny.ids(n, seed=n).tolist() for n in np.random.default_rng(0).permutation(60) + 1]
     before = generation._search._cache_size()
     found = generation.generate_all(
-        model, tj.make_mesh(), inputs, [1] * 60, SpecialTokens(), DecodeConfig()
+        model, tj.make_mesh(), inputs, [1] * 60, range(60), 0, DecodeConfig()
     )
     assert generation._search._cache_size() - before == 2
     scores = run(model, np.array([ids + [0] * (60 - len(ids)) for ids in inputs]))

@@ -55,7 +55,7 @@ def test_pairs_beyond_the_context_are_skipped_and_counted(tmp_path, caplog):
     (tmp_path / "a.tsv").write_text("a\tb\n" + "a " * 50 + "\tb\n")
     data = {"data.train": tmp_path / "a.tsv", "data.valid": tmp_path / "a.tsv"}
     assert next(tj.prepare("translation", tiny.SETTINGS | data).batches())["segments"].max() == 1
-    assert "Skipped 1 training pair" in caplog.text
+    assert "1 pair(s) are longer than model.context=32 tokens, and are skipped" in caplog.text
 
 
 def test_a_corpus_smaller_than_a_batch_still_trains(tmp_path):

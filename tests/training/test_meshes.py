@@ -27,6 +27,10 @@ for name, mesh in meshes.items():
 """
 
 
+def figures(scores):
+    return {name: value for name, value in scores.items() if name != "signature"}
+
+
 def as_array(run):
     return np.array(tiny.losses(run), float)
 
@@ -40,7 +44,7 @@ def test_every_mesh_gives_one_devices_losses(preset, tmp_path, pairs_file, docum
     one = tj.train(preset, tmp_path / "one", settings)
     for name, line in zip(MESHES, tiny.finish(process)[0].splitlines(), strict=True):
         np.testing.assert_allclose(as_array(tmp_path / name), as_array(one), atol=1e-3)
-        assert json.loads(line) == pytest.approx(one.scores, rel=1e-3)
+        assert figures(json.loads(line)) == pytest.approx(figures(one.scores), rel=1e-3)
     assert tj.evaluate(tmp_path / "all three")["loss"] == pytest.approx(
         one.scores["loss"], abs=1e-3
     )
@@ -130,5 +134,7 @@ def test_two_hosts_evaluate_each_example_once(translation_run):
         tiny.finish(host)[0] for host in two_hosts("evaluate", translation_run.path, "--json")
     ]
     found = [[line for line in out.splitlines() if line.startswith("{")] for out in outputs]
-    assert json.loads(found[0][0]) == pytest.approx(tj.evaluate(translation_run), rel=1e-4)
+    assert figures(json.loads(found[0][0])) == pytest.approx(
+        figures(tj.evaluate(translation_run)), rel=1e-4
+    )
     assert not found[1]

@@ -107,7 +107,7 @@ class ExampleBatches:
 
         counts = bucket.edges[rows + 1] - bucket.edges[rows]
         indices = bucket.members[np.repeat(bucket.edges[rows], counts) + within(counts)]
-        flat, row_of = self._examples.read(indices), np.repeat(np.flatnonzero(real), counts)
+        flat, row_of = self._examples.read(indices, epoch), np.repeat(np.flatnonzero(real), counts)
         batch: Arrays = {}
         for side, (segments, names) in enumerate(self._examples.sides.items()):
             lengths = self._examples.lengths[indices, side]

@@ -19,6 +19,8 @@ class DataConfig(Settings):
     columns: str | None = None
     """By name or 0-based number, as `en,de` or `0,1`."""
     encoding: str = "utf-8"
+    prefix: str = ""
+    """Text that goes before each source, such as T5's `summarize:`."""
     tokenizer: str | None = None
     """An existing tokenizer (a file, folder or hub name) to use instead of training one."""
     units: Literal["subwords", "characters"] = "subwords"

@@ -11,7 +11,7 @@ import io
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -52,11 +52,11 @@ def prepare(
     fields: Sequence[str],
     tokenizer: Tokenizer | None = None,
     host: tuple[int, int] = (0, 1),
+    adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
 ) -> Corpus:
     """`host` is this process's index and the number of processes, which share the work."""
-    if config.train is None:
-        raise UserError("There is no training data. Add data.train=FILE to the command.")
-    shards = sources.open_shards(config.train, config, fields)
+    place = training_place(config)
+    shards = sources.open_shards(place, config, fields)
     valid = sources.read_all(config.valid, config, fields) if config.valid else []
     if tokenizer is None and config.tokenizer:
         tokenizer = Tokenizer.load(config.tokenizer)
@@ -64,7 +64,7 @@ def prepare(
 
     surveys = _each(host, len(shards), lambda i: _survey(cache, shards[i]))
     column = {key: [survey[key] for survey in surveys] for key in _EMPTY_SURVEY}
-    sources.report_size(config.train, sum(column["records"]), sum(column["skipped"]))
+    sources.report_size(place, sum(column["records"]), sum(column["skipped"]))
     if valid:
         rules = [Holdout()] * len(shards)
     elif fields == sources.DOCUMENTS:
@@ -82,7 +82,8 @@ def prepare(
             prefix_space = fields != sources.DOCUMENTS
             cache.write(name, _learn(config, shards, rules, column["characters"], prefix_space))
         tokenizer = Tokenizer(cache.read(name).decode())
-    vocabulary = digest(tokenizer.description)
+    tokenizer = adapt(tokenizer)
+    vocabulary = digest(tokenizer.description, tokenizer.end)
     names = [digest(content, vocabulary) for content in contents]
     done = _each(
         host, len(shards), lambda i: _tokenise(cache, names[i], shards[i], rules[i], tokenizer)
@@ -93,6 +94,12 @@ def prepare(
     sizes = [(name, shard["tokens"]) for name, shard in zip(names, done, strict=True)]
     store = FileStore(cache, sizes, storage_type(tokenizer))
     return Corpus(tokenizer, store, sum(shard["records"] for shard in done), valid, fingerprint)
+
+
+def training_place(config: DataConfig) -> str:
+    if config.train is None:
+        raise UserError("There is no training data. Add data.train=FILE to the command.")
+    return config.train
 
 
 def _each(host: tuple[int, int], count: int, work: Callable[[int], Any]) -> list[Any]:
@@ -143,15 +150,22 @@ def _learn(
     """A tokenizer from an even sample of the training text. Held-out text is no part of it."""
     if config.train == "synthetic":
         return bpe.describe(synthetic.alphabet(config.vocabulary), [], prefix_space=False)
-    log.info("Learning a vocabulary of %s.", config.units)
     enough = max(SAMPLE_SHARDS, len(shards) * SAMPLE_CHARACTERS // sum(characters))
     chosen = range(0, len(shards), max(len(shards) // enough, 1))
     stride = max(sum(characters[i] for i in chosen) // SAMPLE_CHARACTERS, 1)
     records = (record for i in chosen for record, held in rules[i].split(shards[i]) if not held)
     texts = (text for record in itertools.islice(records, 0, None, stride) for text in record)
+    return learn_from(texts, config, sum(characters), prefix_space)
+
+
+def learn_from(
+    texts: Iterable[str], config: DataConfig, characters: int, prefix_space: bool = False
+) -> str:
+    """The text of a `tokenizer.json`. `characters` is the size of the whole corpus."""
+    log.info("Learning a vocabulary of %s.", config.units)
     if config.units == "characters":
         return bpe.learn_characters(texts, config.vocabulary)
-    return bpe.learn_subwords(texts, config.vocabulary, sum(characters), prefix_space=prefix_space)
+    return bpe.learn_subwords(texts, config.vocabulary, characters, prefix_space=prefix_space)
 
 
 def _tokenise(

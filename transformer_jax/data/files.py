@@ -89,6 +89,10 @@ def split_places(spec: str) -> list[str]:
     return [spec] if os.path.exists(absolute(spec)) else [part.strip() for part in spec.split(",")]
 
 
+def find_all(spec: str) -> list[File]:
+    return [file for place in split_places(spec) for file in find(place)]
+
+
 def find(place: str) -> list[File]:
     """The files of a path, folder, glob or URL, in the order of their names."""
     if urlsplit(place).scheme in ("http", "https"):

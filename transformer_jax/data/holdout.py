@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from transformer_jax.data.sources import Shard
 from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
 
+T = TypeVar("T")
 MOST_SOURCES = 1000
 MOST_CHARACTERS = 1_000_000
 
@@ -66,3 +68,11 @@ def by_tail(characters: Sequence[int], share: float) -> list[Holdout]:
         Holdout(after=None if end <= kept else max(kept - (end - size), 0))
         for size, end in zip(characters, ends, strict=True)
     ]
+
+
+def split(examples: Sequence[T], sources: Sequence[str], share: float) -> tuple[list[T], list[T]]:
+    """Examples in memory, parted by their sources into those to train on and those held out."""
+    hashes = [source_hash((source,)) for source in sources]
+    below = by_source([hashes], len(set(hashes)), share)[0].below or 0
+    pairs = list(zip(examples, hashes, strict=True))
+    return [e for e, own in pairs if own >= below], [e for e, own in pairs if own < below]

@@ -18,12 +18,11 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 PAIRS = ("source", "target")
 DOCUMENTS = ("text",)
-TABLES = {
-    ".csv": tables.read_csv,
-    ".jsonl": tables.read_jsonl,
-    ".ndjson": tables.read_jsonl,
-    ".json": tables.read_jsonl,
-}
+LABELLED = ("text", "label")
+LABELLED_PAIRS = ("sentence1", "sentence2", "label")
+QUESTIONS = ("question", "context", "answer")
+JSON_NAMES = (".jsonl", ".ndjson", ".json")
+TABLES = {".csv": tables.read_csv, **dict.fromkeys(JSON_NAMES, tables.read_jsonl)}
 TABLE_NAMES = {*TABLES, ".tsv"}
 PIECE = 2**16
 """Running text is read in pieces of about this many characters."""
@@ -81,6 +80,28 @@ def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Recor
                 skipped += 1
     report_size(spec, len(records), skipped)
     return records
+
+
+def first_row(spec: str, config: DataConfig) -> list[str]:
+    """The first file's header or first cells, from which a task can tell what it is given."""
+    file = files.find_all(spec)[0]
+    lines = (line for line in file.lines(config.encoding) if line.strip())
+    if file.suffix in JSON_NAMES:
+        return next((list(item) for _, item in tables.json_lines(lines, file.name)), [])
+    first = next(lines, "").removesuffix("\n")
+    cells = first.split(tables.delimiter(first) if file.suffix == ".csv" else "\t")
+    return [cell.strip('"') for cell in cells]
+
+
+def holds_pairs(config: DataConfig) -> bool:
+    """Whether the training data has two named columns, or a header that is known for pairs."""
+    spec = config.train or "synthetic"
+    if config.columns or spec == "synthetic" or spec.startswith("tfds:"):
+        return "," in (config.columns or "")
+    if files.find_all(spec)[0].suffix not in TABLE_NAMES:
+        return False
+    row = first_row(spec, config)
+    return bool(tables.known_columns(row, PAIRS) and not tables.known_columns(row, DOCUMENTS))
 
 
 def report_size(spec: str, usable: int, skipped: int) -> None:

@@ -14,6 +14,37 @@ Row = tuple[int, list[str]]
 """A line number and its cells."""
 
 
+OTHER_NAMES = {
+    ("text",): ["sentence", "content"],
+    ("source", "target"): [
+        *("src tgt", "input output", "input target", "instruction output", "question answer"),
+        *("prompt answer", "prompt completion", "prompt response"),
+        *("article summary", "article highlights", "document summary", "text summary"),
+    ],
+    ("text", "label"): ["sentence label", "review label", "text sentiment", "review sentiment"],
+    ("sentence1", "sentence2", "label"): [
+        *(
+            "sentence1 sentence2 gold_label",
+            "sentence1 sentence2 score",
+            "premise hypothesis label",
+        ),
+        *("question sentence label", "question1 question2 label", "text1 text2 label"),
+        "question1 question2 is_duplicate",
+    ],
+}
+"""Headers that need no `data.columns`, beside the usual names themselves."""
+
+
+def known_columns(header: Sequence[str], usual: Sequence[str]) -> list[str] | None:
+    titles = {title.strip().casefold() for title in header}
+    options = [list(usual), *(names.split() for names in OTHER_NAMES.get(tuple(usual), []))]
+    return next((names for names in options if titles.issuperset(names)), None)
+
+
+def delimiter(header: str) -> str:
+    return max(",;\t|", key=header.count)
+
+
 def parse_columns(setting: str | None, usual: Sequence[str]) -> list[str] | None:
     if setting is None:
         return None
@@ -29,11 +60,14 @@ def parse_columns(setting: str | None, usual: Sequence[str]) -> list[str] | None
 def read_tsv(
     lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
 ) -> Iterator[Record]:
-    """Quotation marks are ordinary characters. There is a header only if columns are named."""
+    """Quotation marks are ordinary characters. A header needs named columns, or known names."""
     rows = _filled(enumerate((line.split("\t") for line in without_line_feeds(lines)), 1))
     named = columns is not None and not all(column.isdecimal() for column in columns)
-    header = next(rows, (0, None))[1] if named else None
-    return _pick(rows, name, header, columns, usual)
+    for first in itertools.islice(rows, 1):
+        if named or known_columns(first[1], usual):
+            yield from _pick(rows, name, first[1], columns, usual)
+        else:
+            yield from _pick(itertools.chain([first], rows), name, None, columns, usual)
 
 
 def read_csv(
@@ -43,7 +77,7 @@ def read_csv(
     ahead, lines = itertools.tee(lines)
     first = next((line for line in ahead if line.strip()), "")
     del ahead  # It would keep every later line in memory.
-    reader = csv.reader(lines, delimiter=max(",;\t|", key=first.count), strict=True)
+    reader = csv.reader(lines, delimiter=delimiter(first), strict=True)
 
     def checked(rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         for number, cells in rows:
@@ -68,18 +102,23 @@ def read_csv(
 def read_jsonl(
     lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
 ) -> Iterator[Record]:
-    def objects() -> Iterator[tuple[int, Any]]:
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    yield number, json.loads(line)
-            except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{name}, line {number}: not valid JSON ({error.msg}). "
-                    "Each line must hold one whole object."
-                ) from None
+    return read_objects(json_lines(lines, name), name, columns, usual)
 
-    return read_objects(objects(), name, columns, usual)
+
+def json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    advice = "Each line must hold one JSON object."
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            item = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{name}, line {number}: not valid JSON ({error.msg}). {advice}"
+            ) from None
+        if not isinstance(item, dict):
+            raise UserError(f"{name}, line {number}: not an object. {advice}")
+        yield number, item
 
 
 def read_objects(
@@ -88,13 +127,11 @@ def read_objects(
     """The first object's keys serve as the header."""
     keys: list[str] = []
     for number, item in objects:
-        if not isinstance(item, Mapping):
-            raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
         if isinstance(item.get("translation"), Mapping):  # the layout of Hugging Face's data sets
             item = item["translation"]
         if not keys:
             header = list(item)
-            if not columns and len(header) != len(usual) and not set(usual) <= set(header):
+            if not columns and len(header) != len(usual) and not known_columns(header, usual):
                 raise _unclear(name, f"its keys are {', '.join(header)}", usual)
             keys = [header[i] for i in _indices(name, header, columns, usual)]
         yield tuple(_text(item, key, f"{name}, line {number}") for key in keys)
@@ -143,7 +180,7 @@ def _indices(
 ) -> list[int]:
     titles = [title.strip().casefold() for title in header or []]
     if columns is None:
-        columns = list(usual) if set(usual) <= set(titles) else list(map(str, range(len(usual))))
+        columns = known_columns(titles, usual) or list(map(str, range(len(usual))))
     for column in columns:
         known = int(column) < len(titles) if column.isdecimal() else column.casefold() in titles
         if header is not None and not known:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.config import DecodeConfig, Step
-from transformer_jax.decoding.sampling import Generated, Rules, Scores, is_end
+from transformer_jax.decoding.rules import Rules, Scores
+from transformer_jax.decoding.sampling import Generated, is_end
 
 
 class _State(NamedTuple):
@@ -30,12 +31,12 @@ def beam_search(
     limits: Int[Array, "batch"],
     *,
     size: int,
-    ends: tuple[int, ...],
     config: DecodeConfig,
     rules: Rules,
 ) -> Generated:
     """Each row's best sequence. The cache needs a `select(rows)` method, to follow the beams."""
     batch, beams = len(limits), config.beams
+    ends = config.end_tokens or ()
     row = jnp.arange(batch)[:, None]
 
     def penalised(totals: Array, length: Array) -> Array:
@@ -66,6 +67,10 @@ def beam_search(
         # A log-probability only falls, so this is the most that any beam can still score.
         hope = penalised(totals[:, 0], limits if config.length_penalty > 0 else count)
         done = state.done | (hope <= finished[:, 0]) | (count >= limits)
+        if config.early_stopping is True:
+            done |= finished[:, -1] > -jnp.inf
+        elif config.early_stopping is False:
+            done |= penalised(totals[:, 0], count) <= finished[:, -1]
         cache = state.cache.select((row * beams + parents[row, kept]).reshape(-1))
         return _State(count, tokens[row, kept], totals, finished, best, done, cache)
 

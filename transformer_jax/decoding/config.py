@@ -1,25 +1,27 @@
 """How text is generated."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import UserError
-from transformer_jax.settings import Count, NonNegative, Settings, Whole
+from transformer_jax.settings import Count, NonNegative, Positive, Settings, Whole
 
 Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
 """Takes each row's newest token and the cache; gives the next token's logits and the new cache."""
 
 
 class DecodeConfig(Settings):
-    prefix: ClassVar = "decode."
+    _section: ClassVar = "decode."
 
     beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
     length_penalty: float = 1.0
     """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
+    early_stopping: bool | Literal["never"] = "never"
+    """`never` searches until no beam can win. `true` stops once `beams` sequences have ended, and
+    `false` once no beam would join those at its present length."""
     temperature: NonNegative = 0.0
     """0 is greedy."""
     top_k: Whole | None = None
@@ -29,7 +31,28 @@ class DecodeConfig(Settings):
     max_new_tokens: Count | None = None
     max_length: Count | None = None
     """The most tokens in the decoder's whole sequence: its prompt or start token counts too."""
+    min_new_tokens: Whole = 0
+    min_length: Whole = 0
+    """No end token comes before this length, counted like `max_length`. The maximum wins."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, makes tokens less likely that the sequence has already."""
+    no_repeat_ngram_size: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
+    """No run of this many tokens occurs twice."""
+    forced_first_token: Whole | None = None
+    forced_last_token: Whole | None = None
+    """The last token of a sequence that reaches the maximum length."""
+    end_tokens: tuple[Whole, ...] | None = None
+    """Ids that end a sequence. By default, the tokenizer's end token."""
+    banned_tokens: tuple[Whole, ...] | None = None
+    """Ids that are never generated. By default, the tokenizer's other special tokens."""
+    chat: bool = False
+    """Puts a prompt into the model's chat template, as the user's turn."""
     seed: Whole = 0
+
+    @pydantic.field_validator("end_tokens", "banned_tokens", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return str(value).split(",") if isinstance(value, str | int) else value
 
     @pydantic.model_validator(mode="after")
     def _one_method(self) -> Self:
@@ -58,12 +81,3 @@ class DecodeConfig(Settings):
         """How many tokens may follow a decoder's prompt of a given length."""
         by_length = None if self.max_length is None else max(self.max_length - prompt, 0)
         return min((n for n in (self.max_new_tokens, by_length) if n is not None), default=default)
-
-
-@dataclasses.dataclass(frozen=True)
-class SpecialTokens:
-    start: int = 0
-    """The first input of an encoder-decoder's decoder."""
-    ends: tuple[int, ...] = ()
-    banned: tuple[int, ...] = ()
-    """Never generated."""

@@ -1,8 +1,9 @@
 """Generation on token ids: prefill and the whole loop, compiled as one program."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,17 @@ from jaxtyping import Array, Int
 
 from transformer_jax import sharding
 from transformer_jax.decoding.beam import beam_search
-from transformer_jax.decoding.config import DecodeConfig, SpecialTokens
-from transformer_jax.decoding.sampling import Generated, Scores, sample
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.decoding.rules import Rules, Scores
+from transformer_jax.decoding.sampling import Generated, Sampler, State
 from transformer_jax.errors import UserError
+from transformer_jax.models.batched import in_batches, power_of_two
+from transformer_jax.models.stack import Cache
 from transformer_jax.models.text import EncoderDecoder, LanguageModel, check_ids
 
 Model = EncoderDecoder | LanguageModel
-CACHE_BYTES = 2**28
+Listener = Callable[[int], None]
+CACHE_BYTES = 2**29
 """A batch is halved until its cache takes no more than this on each device."""
 
 
@@ -29,10 +34,9 @@ def generate(
     real: Int[Array, "batch length"] | None = None,
     *,
     start: int = 0,
-    end: int | Sequence[int] = (),
     **options: Any,
 ) -> Generated:
-    """Continues prompts, or with an encoder-decoder, writes a target for each source.
+    """Continues prompts, or with an encoder-decoder, writes a target after the `start` token.
 
     `real` is 0 at padding, on either side. The options are those of `DecodeConfig`.
     """
@@ -50,9 +54,8 @@ def generate(
     limits = jnp.full(len(ids), size)
     if config.max_length and not isinstance(model, EncoderDecoder):
         limits = jnp.minimum(limits, config.max_length - (real != 0).sum(axis=1))
-    special = SpecialTokens(start, (end,) if isinstance(end, int) else tuple(end))
     batch = {"ids": ids, "real": real, "limits": limits, "numbers": jnp.arange(len(ids))}
-    return _search(model, batch, config.seed, size, special, _method(config))
+    return _search(_Job.of(model, batch, config, start, size))
 
 
 def generate_all(
@@ -60,81 +63,113 @@ def generate_all(
     mesh: Mesh,
     inputs: Sequence[Sequence[int]],
     limits: Sequence[int],
-    special: SpecialTokens,
+    numbers: Sequence[int],
+    start: int,
     config: DecodeConfig,
-    numbers: Sequence[int] | None = None,
+    listener: Listener | None = None,
 ) -> list[list[int]]:
     """Generates for inputs of any lengths, in a few fixed shapes, and returns them in order.
 
-    An input's randomness comes from the seed and its number, not from its neighbours.
+    An input's randomness comes from the seed and its number, not from its neighbours. A listener
+    hears each token of a lone input as it is chosen, unless beams keep that open until the end.
     """
-    numbers = range(len(inputs)) if numbers is None else numbers
-    context = model.config.context
-    widths = [min(_power_of_two(len(ids), 32), context) for ids in inputs]
-    order = sorted(range(len(inputs)), key=lambda i: len(inputs[i]))
-    outputs: list[list[int]] = [[] for _ in inputs]
-    for width in sorted(set(widths)):
-        group = [i for i in order if widths[i] == width]
-        size = 64 * math.ceil(max(1, *(limits[i] for i in group)) / 64)
-        rows = _rows(model, mesh, len(group), config.beams * (width + size))
-        for first in range(0, len(group), rows):
-            chosen = group[first : first + rows]
-            batch: dict[str, np.ndarray]
-            batch = {name: np.zeros((rows, width), np.int32) for name in ("ids", "real")}
-            batch |= {name: np.zeros(rows, np.int32) for name in ("limits", "numbers")}
-            for row, i in enumerate(chosen):
-                batch["ids"][row, : len(inputs[i])] = inputs[i]
-                batch["real"][row, : len(inputs[i])] = 1
-                batch["limits"][row], batch["numbers"][row] = limits[i], numbers[i] % 2**31
-            check_ids(batch["ids"], model.vocabulary)
-            own = sharding.local_rows(mesh, rows)
-            placed = sharding.shard_batch(mesh, {name: x[own] for name, x in batch.items()})
-            with jax.set_mesh(mesh):
-                found = _search(model, placed, config.seed, size, special, _method(config))
-            tokens, lengths = jax.device_get(found)
-            for row, i in enumerate(chosen):
-                outputs[i] = tokens[row, : lengths[row]].tolist()
-    return outputs
+    shape = model.config
+    widths = [min(power_of_two(len(ids), 32), shape.context) for ids in inputs]
+    sizes: dict[int, int] = {}
+    for ids, width, limit in zip(inputs, widths, limits, strict=True):
+        check_ids(np.array(ids), model.vocabulary)
+        sizes[width] = max(sizes.get(width, 64), 64 * math.ceil(limit / 64))
+
+    def most_rows(width: int) -> int:
+        place = 8 * shape.layers * shape.groups * shape.depth
+        fit = CACHE_BYTES // (place * config.beams * (width + sizes[width]))
+        return min(fit, 32 if jax.default_backend() == "cpu" else 256)
+
+    def run(batch: dict[str, Array], width: int) -> Generated:
+        job = _Job.of(model, batch, config, start, sizes[width])
+        if listener is None or len(inputs) > 1 or config.beams > 1 or not limits[0]:
+            return _search(job)
+        return _stepwise(job, listener)
+
+    rows: list[dict[str, Any]] = [
+        {"ids": ids, "limits": limit, "numbers": number % 2**31}
+        for ids, limit, number in zip(inputs, limits, numbers, strict=True)
+    ]
+    found = in_batches(run, mesh, rows, widths, most_rows)
+    return [tokens[:length].tolist() for tokens, length in found]
 
 
-def _power_of_two(least: int, floor: int = 1) -> int:
-    return max(floor, 1 << (least - 1).bit_length())
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["model", "batch", "seed"],
+    meta_fields=["config", "start", "size"],
+)
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    model: Model
+    batch: dict[str, Array]
+    seed: int
+    config: DecodeConfig
+    start: int
+    size: int
+
+    @classmethod
+    def of(
+        cls, model: Model, batch: dict[str, Array], config: DecodeConfig, start: int, size: int
+    ) -> "_Job":
+        named = config.forced_first_token or 0, config.forced_last_token or 0, start
+        check_ids(np.array(named), model.vocabulary)
+        # The seed and the limits are the program's arguments, so a change compiles nothing.
+        method = config.replace(seed=0, max_new_tokens=None, max_length=None, chat=False)
+        return cls(model, batch, config.seed, method, start, size)
+
+    def prefill(self) -> tuple[Scores, Cache]:
+        ids, real = self.batch["ids"], self.batch["real"]
+        if isinstance(self.model, EncoderDecoder):
+            return self.model.prefill(ids, real, self.size, self.start)
+        return self.model.prefill(ids, real, self.size)
+
+    @property
+    def rules(self) -> Rules:
+        ids, real = self.batch["ids"], self.batch["real"] != 0
+        if isinstance(self.model, EncoderDecoder):
+            prompts = jnp.full((len(ids), 1), self.start)
+        else:
+            prompts = jnp.take_along_axis(jnp.where(real, ids, -1), jnp.argsort(real), axis=1)
+        return Rules(self.config, prompts, self.batch["limits"])
+
+    @property
+    def sampler(self) -> Sampler:
+        fold = jax.vmap(jax.random.fold_in, (None, 0))
+        keys = fold(jax.random.key(self.seed), self.batch["numbers"])
+        return Sampler(self.model.step, self.batch["limits"], keys, self.config, self.rules)
 
 
-def _rows(model: Model, mesh: Mesh, inputs: int, places: int) -> int:
-    config, devices = model.config, sharding.shards(mesh, "batch")
-    row_bytes = 8 * places * config.layers * config.groups * config.depth
-    most = 32 if jax.default_backend() == "cpu" else 256
-    fit = _power_of_two(CACHE_BYTES // row_bytes // 2 + 1)
-    return devices * min(most, fit, _power_of_two(math.ceil(inputs / devices)))
-
-
-def _method(config: DecodeConfig) -> DecodeConfig:
-    """The settings that shape the program. The others are its arguments, and compile nothing."""
-    return config.replace(seed=0, max_new_tokens=None, max_length=None)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _search(
-    model: Model,
-    batch: dict[str, Array],
-    seed: int,
-    size: int,
-    special: SpecialTokens,
-    config: DecodeConfig,
-) -> Generated:
-    if isinstance(model, EncoderDecoder):
-        logits, cache = model.prefill(batch["ids"], batch["real"], size, special.start)
+@jax.jit
+def _search(job: _Job) -> Generated:
+    if job.config.beams > 1:
+        how: dict[str, Any] = {"size": job.size, "config": job.config, "rules": job.rules}
+        found = beam_search(job.model.step, *job.prefill(), job.batch["limits"], **how)
     else:
-        logits, cache = model.prefill(batch["ids"], batch["real"], size)
-
-    def rules(scores: Scores, tokens: Array, count: Array) -> Scores:
-        return jnp.where(np.isin(np.arange(model.vocabulary), special.banned), -jnp.inf, scores)
-
-    how: dict[str, Any] = {"size": size, "ends": special.ends, "config": config, "rules": rules}
-    if config.beams > 1:
-        found = beam_search(model.step, logits, cache, batch["limits"], **how)
-    else:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), batch["numbers"])
-        found = sample(model.step, logits, cache, batch["limits"], keys, **how)
+        found = job.sampler.run(*job.prefill(), job.size)
     return jax.tree.map(sharding.constrain, found)  # whole on every host
+
+
+def _stepwise(job: _Job, listener: Listener) -> Generated:
+    state = _begin(job)
+    while True:
+        tokens, lengths, done = jax.device_get((state.tokens, state.lengths, state.done))
+        listener(int(tokens[0, lengths[0] - 1]))
+        if done.all():
+            return Generated(tokens, lengths)
+        state = _advance(job, state)
+
+
+@jax.jit
+def _begin(job: _Job) -> State:
+    return job.sampler.begin(*job.prefill(), job.size)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _advance(job: _Job, state: State) -> State:
+    return job.sampler.advance(state)

@@ -1,17 +1,14 @@
 """One sequence for each row, token by token: greedy or sampled."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from transformer_jax.decoding.config import DecodeConfig, Step
-
-Scores = Float[Array, "rows vocabulary"]
-Rules = Callable[[Scores, Int[Array, "rows size"], Int[Array, ""]], Scores]
-"""Changes the next token's scores, given the tokens generated so far and their count."""
+from transformer_jax.decoding.rules import Rules, Scores
 
 
 class Generated(NamedTuple):
@@ -20,7 +17,7 @@ class Generated(NamedTuple):
     lengths: Int[Array, "batch"]
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     made: Int[Array, ""]
     """Tokens generated so far."""
     tokens: Int[Array, "batch size"]
@@ -49,37 +46,39 @@ def choose(scores: Scores, keys: Array, config: DecodeConfig) -> Int[Array, "row
     return jnp.take_along_axis(tokens, draw(keys, scores)[:, None], axis=1)[:, 0]
 
 
-def sample(
-    step: Step,
-    logits: Scores,
-    cache: Any,
-    limits: Int[Array, "batch"],
-    keys: Array,
-    *,
-    size: int,
-    ends: tuple[int, ...],
-    config: DecodeConfig,
-    rules: Rules,
-) -> Generated:
+@dataclasses.dataclass(frozen=True)
+class Sampler:
     """Continues from a prefill's logits and cache, until each row ends or meets its limit."""
 
-    def extend(state: _State, logits: Scores) -> _State:
-        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, state.made)
-        chosen = choose(rules(logits, state.tokens, state.made), step_keys, config)
+    step: Step
+    limits: Int[Array, "batch"]
+    keys: Array
+    config: DecodeConfig
+    rules: Rules
+
+    def run(self, logits: Scores, cache: Any, size: int) -> Generated:
+        first = self.begin(logits, cache, size)
+        last = jax.lax.while_loop(lambda state: ~jnp.all(state.done), self.advance, first)
+        return Generated(last.tokens, last.lengths)
+
+    def begin(self, logits: Scores, cache: Any, size: int) -> State:
+        empty = jnp.zeros((len(self.limits), size), jnp.int32)
+        return self._extend(
+            State(jnp.int32(0), empty, empty[:, 0], self.limits <= 0, cache), logits
+        )
+
+    def advance(self, state: State) -> State:
+        logits, cache = self.step(state.tokens[:, state.made - 1], state.cache)
+        return self._extend(state._replace(cache=cache), logits)
+
+    def _extend(self, state: State, logits: Scores) -> State:
+        keys = jax.vmap(jax.random.fold_in, (0, None))(self.keys, state.made)
+        chosen = choose(self.rules(logits, state.tokens, state.made), keys, self.config)
         lengths = state.lengths + ~state.done
-        return _State(
+        return State(
             state.made + 1,
             state.tokens.at[:, state.made].set(jnp.where(state.done, 0, chosen)),
             lengths,
-            state.done | is_end(chosen, ends) | (lengths >= limits),
+            state.done | is_end(chosen, self.config.end_tokens or ()) | (lengths >= self.limits),
             state.cache,
         )
-
-    def advance(state: _State) -> _State:
-        logits, cache = step(state.tokens[:, state.made - 1], state.cache)
-        return extend(state._replace(cache=cache), logits)
-
-    empty = jnp.zeros((len(limits), size), jnp.int32)
-    first = extend(_State(jnp.int32(0), empty, empty[:, 0], limits <= 0, cache), logits)
-    last = jax.lax.while_loop(lambda state: ~jnp.all(state.done), advance, first)
-    return Generated(last.tokens, last.lengths)

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.linear import product, uniform, weight
+from transformer_jax.layers.linear import rows_product, uniform, weight
 from transformer_jax.sharding import constrain
 
 
@@ -31,5 +31,5 @@ class Embedding(nnx.Module):
         return constrain(vectors.astype(jnp.float32), "batch")
 
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        logits = product("nd,vd->nv", x.reshape(-1, x.shape[-1]), self.table[...], self.compute)
+        logits = rows_product("nd,vd->nv", x, self.table[...], self.compute)
         return constrain(logits, "batch", "vocabulary").reshape(*x.shape[:-1], -1)

@@ -1,5 +1,6 @@
 """Matrix products in mixed precision."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,9 @@ from jaxtyping import Array, Float
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.sharding import Axes
+
+LORA_SCALE = 2.0
+"""LoRA's alpha over its rank."""
 
 
 def product(equation: str, a: Array, b: Array, compute: Compute = DEFAULT) -> Array:
@@ -48,6 +52,15 @@ def _backward(equation: str, dtype: Any, saved: Any, grad: Array) -> tuple[Array
 _narrow_product.defvjp(_forward, _backward)
 
 
+def rows_product(equation: str, x: Array, matrix: Array, compute: Compute) -> Array:
+    """`product` of a matrix and all the vectors of x, as [vectors, outputs]."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) == 1 and compute.platform == "cpu" and compute.dtype != jnp.float32:
+        # XLA's fast 16-bit kernel for CPUs needs two rows.
+        return product(equation, jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
+    return product(equation, rows, matrix, compute)
+
+
 def weight(value: Array, axes: Axes) -> nnx.Param:
     """A parameter that carries its logical axes."""
     return nnx.Param(value, axes=axes)
@@ -77,11 +90,21 @@ class Linear(nnx.Module):
         start = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
         self.kernel = weight(start, axes)
         self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
+        self.lora_down: nnx.Param | None = nnx.data(None)
+        self.lora_up: nnx.Param | None = nnx.data(None)
         self.compute = compute
 
+    def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
+        """W becomes W + LORA_SCALE down up, where the new term starts at zero."""
+        (inputs, outputs), axes = self.kernel.shape, self.kernel.axes
+        self.lora_down = weight(uniform(rngs, (inputs, rank), inputs**-0.5), (axes[0], None))
+        self.lora_up = weight(jnp.zeros((rank, outputs)), (None, axes[1]))
+
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        rows = x.reshape(-1, x.shape[-1])
-        y = product("ni,io->no", rows, self.kernel[...], self.compute)
+        times = functools.partial(rows_product, "ni,io->no", compute=self.compute)
+        y = times(x, self.kernel[...])
+        if self.lora_down is not None and self.lora_up is not None:
+            y += times(LORA_SCALE * times(x, self.lora_down[...]), self.lora_up[...])
         if self.bias is not None:
             y += self.bias[...]
         # An accelerator is short of memory bandwidth; a CPU is slow at 16-bit arithmetic.

@@ -77,3 +77,45 @@ def rotary_positions(
     positions: Int[Array, "#batch length"], depth: int, base: float = 10_000.0
 ) -> Rotary:
     return Rotary.at(positions, frequencies(depth, base))
+
+
+def stretched(
+    rates: Float[np.ndarray, "half"], factor: float, band: tuple[float, float] | None
+) -> Float[np.ndarray, "half"]:
+    """Rotary rates for a context `factor` times as long.
+
+    Without a band all are slowed. With one, as in Llama 3, wavelengths below it keep their rate,
+    those above it are slowed, and those within are blended.
+    """
+    kept: np.ndarray | float = 0.0
+    if band is not None:
+        kept = np.clip((rates / (2 * np.pi) - 1 / band[1]) / (1 / band[0] - 1 / band[1]), 0, 1)
+    return np.asarray(rates * (kept + (1 - kept) / factor), np.float32)
+
+
+class RelativePositions(nnx.Module):
+    """T5's learned bias on each head's scores, by the distance from query to key.
+
+    Short distances have a bucket each, and longer ones share buckets that grow geometrically.
+    """
+
+    def __init__(
+        self, heads: int, buckets: int = 32, reach: int = 128, *, causal: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.table = weight(uniform(rngs, (buckets, heads), 0.02), (None, "heads"))
+        self.reach, self.causal = reach, causal
+
+    def __call__(
+        self, queries: Int[Array, "#batch queries"], keys: Int[Array, "#batch keys"]
+    ) -> Float[Array, "#batch heads queries keys"]:
+        ahead = jnp.clip(keys[:, None, :] - queries[:, :, None], -self.reach, self.reach)
+        by_distance = self.table[...][self._buckets()].astype(jnp.float32)
+        return by_distance[ahead + self.reach].transpose(0, 3, 1, 2)
+
+    def _buckets(self) -> Int[np.ndarray, "distances"]:
+        ahead = np.arange(-self.reach, self.reach + 1)
+        count = self.table.shape[0] // (1 if self.causal else 2)
+        exact, distance = count // 2, np.maximum(-ahead, 0) if self.causal else np.abs(ahead)
+        growth = np.log(np.maximum(distance, exact) / exact) / np.log(self.reach / exact)
+        far = np.minimum(exact + (growth * (count - exact) + 1e-9).astype(int), count - 1)
+        return np.where(distance < exact, distance, far) + count * (ahead > 0) * (not self.causal)

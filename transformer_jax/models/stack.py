@@ -14,9 +14,16 @@ from transformer_jax.layers.attention import KeysValues, Layout, MultiHeadAttent
 from transformer_jax.layers.block import Block, Memory
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.masks import Mask, segment_mask
 from transformer_jax.layers.norms import NORMS
-from transformer_jax.layers.positions import positions_in, rotary_positions
+from transformer_jax.layers.positions import (
+    RelativePositions,
+    Rotary,
+    frequencies,
+    positions_in,
+    stretched,
+)
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import constrain
 
@@ -57,6 +64,7 @@ def block_parts(
         head_size=config.head_size,
         bias=config.attention_bias,
         qk_norm=config.qk_norm,
+        scale=None if config.scale_scores else 1.0,
         dropout=config.attention_dropout if config.dropout else 0.0,
         zero_output=config.zero_outputs,
         compute=compute,
@@ -101,6 +109,13 @@ class Stack(nnx.Module):
         )
         norm = NORMS[config.norm](config.width, config.norm_epsilon)
         self.norm = norm if config.norm_place == "pre" else None
+        sizes = config.heads, config.relative_buckets, config.relative_reach
+        relative = config.positions == "relative"
+        self.relative = RelativePositions(*sizes, causal=causal, rngs=rngs) if relative else None
+        if config.lora_rank:
+            for _, part in nnx.iter_modules(self.blocks):
+                if isinstance(part, Linear):
+                    part.add_lora(config.lora_rank, rngs)
         self.config, self.causal, self.compute = config, causal, compute
 
     def __call__(
@@ -175,9 +190,17 @@ class Stack(nnx.Module):
         return self._finish(x), layers
 
     def _layout(self, mask: Mask, positions: Int[Array, "#batch length"]) -> Layout:
-        if "rotary" not in self.config.positions:
+        config = self.config
+        if self.relative is not None:
+            if mask.offset is None or mask.key_segments is None:
+                places = jnp.arange(positions.shape[1])[None]  # Distances are the same in each row.
+                return Layout(mask, bias=self.relative(places, places))
+            return Layout(mask, bias=self.relative(positions, mask.key_segments.cumsum(axis=1) - 1))
+        if "rotary" not in config.positions:
             return Layout(mask)
-        return Layout(mask, rotary_positions(positions, self.config.depth, self.config.rotary_base))
+        rates = frequencies(config.depth, config.rotary_base)
+        rates = stretched(rates, config.rotary_factor, config.rotary_band)
+        return Layout(mask, Rotary.at(positions, rates))
 
     def _finish(self, x: Vectors) -> Vectors:
         return x if self.norm is None else self.norm(x)

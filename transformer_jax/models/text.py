@@ -11,6 +11,8 @@ from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.linear import weight
+from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
@@ -33,17 +35,25 @@ def check_ids(ids: Array | np.ndarray, vocabulary: int) -> None:
 
 
 class TextStem(nnx.Module):
-    """Adds positions to token vectors."""
+    """Adds positions to token vectors, and in a pair, which text each belongs to."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         learned = config.positions == "learned"
         self.positions = (
             LearnedPositions(config.context, config.width, rngs=rngs) if learned else None
         )
+        shape = config.token_types, config.width
+        self.types = Embedding(*shape, zero=True, rngs=rngs) if config.token_types else None
+        norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.norm = norm if config.embedding_norm else None
         self.config = config
 
     def __call__(
-        self, x: Vectors, positions: Int[Array, "#batch length"], dropout_key: Key = None
+        self,
+        x: Vectors,
+        positions: Int[Array, "#batch length"],
+        dropout_key: Key = None,
+        types: Ids | None = None,
     ) -> Vectors:
         if self.config.scale_embeddings:
             x *= self.config.width**0.5
@@ -51,6 +61,11 @@ class TextStem(nnx.Module):
             x += self.positions(positions)
         if "sinusoidal" in self.config.positions:
             x += sinusoidal_positions(positions, self.config.width)
+        if self.types is not None:
+            single = types is None or self.config.token_types == 1
+            x += self.types(jnp.zeros(x.shape[:2], jnp.int32) if single else jnp.asarray(types))
+        if self.norm is not None:
+            x = self.norm(x)
         return dropout(x, self.config.dropout, dropout_key)
 
 
@@ -62,17 +77,23 @@ class Generator(nnx.Module):
     ) -> None:
         shape = vocabulary, config.width
         self.embedding = Embedding(*shape, compute=compute, rngs=rngs)
-        self.head = (
+        self.output = (
             None
             if config.tie_embeddings
             else Embedding(*shape, zero=config.zero_outputs, compute=compute, rngs=rngs)
+        )
+        self.output_bias = (
+            weight(jnp.zeros(vocabulary), ("vocabulary",)) if config.output_bias else None
         )
         self.decoder_stem = TextStem(config, rngs=rngs)
         self.decoder = Stack(config, causal=True, cross=cross, compute=compute, rngs=rngs)
         self.config, self.vocabulary = config, vocabulary
 
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        return (self.embedding if self.head is None else self.head).logits(hidden)
+        if self.config.scale_logits:
+            hidden *= self.config.width**-0.5
+        logits = (self.embedding if self.output is None else self.output).logits(hidden)
+        return logits if self.output_bias is None else logits + self.output_bias[...]
 
     def step(self, tokens: Int[Array, "batch"], cache: Cache) -> tuple[NextLogits, Cache]:
         """Feeds each row one token, and gives the logits of the next."""

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jax.sharding import Mesh
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float
 from transformer_jax._flax import nnx
 from transformer_jax.data.batches import Batches, BatchSize
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware import Compute
@@ -18,13 +20,15 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Work
 from transformer_jax.settings import Settings
-from transformer_jax.storage import Folder
 
 Batch = Mapping[str, Any]
 """Arrays with the same number of rows. A row of zeros is padding, and weighs nothing."""
 Scores = dict[str, Any]
+Result = dict[str, Any]
+Samples = list[dict[str, str]]
 
 TASKS: dict[str, type["Task"]] = {}
+FACTS, HELD_OUT = "task.json", "held-out.jsonl"
 
 
 class Setup(Settings):
@@ -47,6 +51,14 @@ class Loss(NamedTuple):
     """The number of real tokens or examples."""
 
 
+class Known(NamedTuple):
+    """What a trained model brings beside its weights."""
+
+    tokenizer: Tokenizer
+    facts: dict[str, Any]
+    """What its task learned from the data, such as the labels."""
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
     batches: Batches
@@ -59,35 +71,39 @@ class Task(abc.ABC):
     """A subclass with a `name` can be chosen by the setting `task`."""
 
     name: ClassVar[str]
-    tokenizer: Any = None
+    aliases: ClassVar[tuple[str, ...]] = ()
+    body: ClassVar[str]
+    """The kind of model, such as "encoder". Tasks of one body can start from each other."""
+    weighs: ClassVar[str | None] = None
+    """What a loss's weight counts, if that is worth reporting."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            TASKS[cls.name] = cls
+            TASKS.update(dict.fromkeys((cls.name, *vars(cls).get("aliases", ())), cls))
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, known: Known) -> None:
+        self.setup, (self.tokenizer, self.facts) = setup, known
+        self.context = setup.model.context
+        self.vocabulary = setup.model.vocabulary or self.tokenizer.size
+
+    # Training
+
+    @classmethod
+    def variant(cls, data: DataConfig) -> type["Task"]:
+        """The task that suits the training data, where a near relative does better."""
+        return cls
 
     @classmethod
     @abc.abstractmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, saved: Folder | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
     ) -> tuple[Self, TrainingData]:
-        """Reads the training data. `saved` is the run that is being resumed, if any."""
-
-    @classmethod
-    @abc.abstractmethod
-    def restore(cls, setup: Setup, folder: Folder) -> Self:
-        """The task of a run, from the files that `files` gave."""
+        """Reads the training data. `known` is from the model that training goes on from."""
 
     @classmethod
     @abc.abstractmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
         """The task without its data, and the shapes of its largest batch, for planning."""
-
-    @abc.abstractmethod
-    def files(self, data: TrainingData) -> dict[str, str]:
-        """What a run folder must hold for `restore`, by file name."""
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module: ...
@@ -101,6 +117,20 @@ class Task(abc.ABC):
     def work(self, batch: Batch) -> Work:
         """What each row of a batch with these shapes costs."""
 
+    def files(self, data: TrainingData) -> dict[str, str]:
+        """What a run folder holds of the task, by file name."""
+        files = self.tokenizer.files() | {FACTS: json.dumps(self.facts)}
+        if not self.setup.data.valid:
+            rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in data.valid)
+            files[HELD_OUT] = "".join(f"{row}\n" for row in rows)
+        return files
+
+    def as_row(self, example: Any) -> dict[str, Any]:
+        """An example as a JSON object that `read` takes."""
+        return dict(example._asdict())
+
+    # Scoring
+
     @abc.abstractmethod
     def read(self, spec: str, config: DataConfig) -> Sequence[Any]:
         """The examples of a validation or test split."""
@@ -110,31 +140,66 @@ class Task(abc.ABC):
         """Batches of which one epoch holds each example once."""
 
     @abc.abstractmethod
-    def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
-    ) -> list[dict[str, Any]]:
-        """One result for each input. Its number, from 0, names it in messages and seeds it."""
-
-    @abc.abstractmethod
     def assess(
         self, model: Any, mesh: Mesh, examples: Sequence[Any], loss: float
-    ) -> tuple[Scores, list[dict[str, str]]]:
+    ) -> tuple[Scores, Samples]:
         """The task's own scores, given the mean loss, and a few predictions to show."""
 
-    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Any]) -> list[dict[str, str]]:
+    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Any]) -> Samples:
         """Outputs for the report that take work of their own, beyond those of `assess`."""
         return []
 
-    def brief(self, result: Mapping[str, Any]) -> Any:
+    # Predicting
+
+    @abc.abstractmethod
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        """One result for each input. Its number, from 0, names it in messages and seeds it."""
+
+    def stream(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig, write: Callable[[str], Any]
+    ) -> None:
+        """Writes what `show` gives for one input, in pieces if they come one by one."""
+        write(self.show(given, self.predict(model, mesh, {0: given}, decode)[0]))
+
+    def is_one(self, inputs: Any) -> bool:
+        """Whether a caller has given one input, and not a list of them."""
+        return isinstance(inputs, str | Mapping)
+
+    def brief(self, result: Result) -> Any:
         """The main part of a result: what calling a loaded model returns."""
         return result["text"]
 
-    def show(self, given: Any, result: Mapping[str, Any]) -> str:
+    def show(self, given: Any, result: Result) -> str:
         """A result as the command line prints it."""
         return str(self.brief(result))
+
+    # Exporting
+
+    @property
+    def labels(self) -> list[str]:
+        return []
+
+    def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
+        """The task's name among the families, and all that makes others read and write as we do."""
+        return self.name, self.tokenizer, self.setup.decode
 
 
 def find_task(name: str) -> type[Task]:
     if name not in TASKS:
-        raise UserError(f"There is no task {name!r}. {suggest(name, TASKS)}")
+        names = {task.name for task in TASKS.values()}
+        raise UserError(f"There is no task {name!r}. {suggest(name, names)}")
     return TASKS[name]
+
+
+def texts_of(inputs: Mapping[int, Any]) -> list[str]:
+    for number, given in inputs.items():
+        if not isinstance(given, str):
+            raise UserError(f"Input {number + 1} is a {type(given).__name__}. Give it as text.")
+    return list(inputs.values())
+
+
+def some(count: int) -> range:
+    """Up to ten evenly spread places, for samples."""
+    return range(0, count, max(count // 10, 1))[:10]

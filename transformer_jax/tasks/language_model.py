@@ -2,26 +2,27 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jax.sharding import Mesh
 
 from transformer_jax._flax import nnx
-from transformer_jax.data import sources
+from transformer_jax.data import chat, sources
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches, StreamBatches
+from transformer_jax.data.config import DataConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import Windows
 from transformer_jax.data.store import MemoryStore
 from transformer_jax.data.tables import Record
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.decoding.generate import generate_all
 from transformer_jax.hardware import Compute
-from transformer_jax.layers.attention import Vectors
-from transformer_jax.layers.dropout import Key
-from transformer_jax.models import text as models
 from transformer_jax.models.cost import Pass, Work
-from transformer_jax.tasks.base import Batch, Scores
-from transformer_jax.tasks.text import TextTask, perplexity
+from transformer_jax.models.text import LanguageModel
+from transformer_jax.tasks.base import Batch, Samples, Scores, Task, find_task, texts_of
+from transformer_jax.tasks.text import perplexity
+from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +31,26 @@ MANY_DOCUMENTS = 100
 """A model that saw fewer beginnings has hardly learned its start token, so prompts go without."""
 
 
-class LanguageModelling(TextTask):
+class LanguageModelling(WritingTask):
     name = "language-model"
-    fields = sources.DOCUMENTS
-    arrays = ("inputs", "targets", "segments")
+    aliases: ClassVar[tuple[str, ...]] = ("generation", "text-generation")
+    body = "decoder"
+    fields: ClassVar[tuple[str, ...]] = sources.DOCUMENTS
 
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> models.LanguageModel:
-        size = self.tokenizer.size
-        return models.LanguageModel(self.setup.model, size, compute=compute, rngs=rngs)
+    @classmethod
+    def variant(cls, data: DataConfig) -> type[Task]:
+        return find_task("prompt-answer") if sources.holds_pairs(data) else cls
 
-    def hidden(self, model: models.LanguageModel, batch: Batch, dropout_key: Key) -> Vectors:
-        return model.hidden(batch["inputs"], batch.get("segments"), dropout_key=dropout_key)
+    @classmethod
+    def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+        return {"opens": facts.get("opens") or text.examples >= MANY_DOCUMENTS}
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> LanguageModel:
+        return LanguageModel(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
         model = self.setup.model
-        return Work(model, self.tokenizer.size, (Pass(model.layers, batch["inputs"].shape[1]),))
+        return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
 
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
         if not self.setup.data.pack:
@@ -58,61 +64,82 @@ class LanguageModelling(TextTask):
         tokens = BatchSize(tokens=size.rows(self.context) * self.context)
         return ExampleBatches(windows, tokens, self.context, pack=True)
 
-    def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, str], decode: DecodeConfig
-    ) -> list[dict[str, Any]]:
-        encoded = map(self._opened, self.tokenizer.encode_batch(inputs.values()))
-        prompts = dict(zip(inputs, encoded, strict=True))
+    @property
+    def opening(self) -> list[int]:
+        return [self.tokenizer.start] if self.facts.get("opens") else []
+
+    def prompt(self, number: int, given: Any, decode: DecodeConfig) -> list[int]:
+        if _is_conversation(given):
+            return chat.encode_chat(self.tokenizer, given)
+        (text,) = texts_of({number: given})
+        if decode.chat:
+            return chat.encode_chat(self.tokenizer, [{"role": "user", "content": text}])
+        return self.opening + self.tokenizer.encode(text) or [self.tokenizer.start]
+
+    def write(
+        self,
+        model: Any,
+        mesh: Mesh,
+        inputs: Mapping[int, Any],
+        decode: DecodeConfig,
+        hear: Hear | None = None,
+    ) -> list[str]:
+        prompts = {i: self.prompt(i, given, decode) for i, given in inputs.items()}
         for i, ids in prompts.items():
             if len(ids) > self.context:
-                log.warning(
-                    "Input %d has %d tokens, more than model.context=%d, so only its end is read.",
-                    *(i + 1, len(ids), self.context),
+                message = (
+                    "Input %d has %d tokens, more than model.context=%d, so only its end is read."
                 )
+                log.warning(message, i + 1, len(ids), self.context)
         wanted = {i: decode.limit(len(ids), default=NEW_TOKENS) for i, ids in prompts.items()}
         new: dict[int, list[int]] = {i: [] for i in prompts}
-        active, rounds = [i for i in prompts if wanted[i]], 0
+        active, this_round = [i for i in prompts if wanted[i]], decode
+        listener = self.listener(next(iter(prompts.values()), []), decode, hear)
         while active:
-            windows = [self._window(prompts[i] + new[i], fresh=not rounds) for i in active]
+            windows = [self._window(prompts[i], new[i]) for i in active]
             limits = [
                 min(wanted[i] - len(new[i]), self.context + 1 - len(window))
                 for i, window in zip(active, windows, strict=True)
             ]
-            this_round = decode.replace(seed=(decode.seed + rounds * 1_000_003) % 2**31)
-            outputs = generate_all(model, mesh, windows, limits, self.special, this_round, active)
+            outputs = generate_all(model, mesh, windows, limits, active, 0, this_round, listener)
             for i, ids in zip(active, outputs, strict=True):
                 new[i] += ids
             active = [
-                i for i in active if len(new[i]) < wanted[i] and new[i][-1] not in self.special.ends
+                i for i in active if len(new[i]) < wanted[i] and not has_ended(new[i], decode)
             ]
-            rounds += 1
-        return [{"text": self._continuation(prompts[i], new[i])} for i in prompts]
+            seed = (this_round.seed + 1_000_003) % 2**31
+            this_round = decode.replace(seed=seed, forced_first_token=None)
+        return [self.text_after(prompts[i], new[i], decode) for i in prompts]
 
-    def _opened(self, ids: list[int]) -> list[int]:
-        return [self.special.start, *ids] if self.examples >= MANY_DOCUMENTS or not ids else ids
-
-    def _window(self, ids: list[int], fresh: bool) -> list[int]:
+    def _window(self, prompt: list[int], new: list[int]) -> list[int]:
         """Once the context is full, generation goes on from its last half."""
-        return ids if fresh and len(ids) <= self.context else ids[-max(self.context // 2, 1) :]
-
-    def _continuation(self, prompt: list[int], new: list[int]) -> str:
-        """Decoded after the prompt, since some tokenizers drop a space at the start of a text."""
-        before = self.tokenizer.decode(prompt)
-        whole = self.tokenizer.decode(prompt + self.without_end(new))
-        if whole.startswith(before):
-            return whole[len(before) :]
-        return self.tokenizer.decode(self.without_end(new))
+        fits = not new and len(prompt) <= self.context
+        return prompt if fits else (prompt + new)[-max(self.context // 2, 1) :]
 
     def assess(
         self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
-    ) -> tuple[Scores, list[dict[str, str]]]:
+    ) -> tuple[Scores, Samples]:
         return {"perplexity": perplexity(loss)}, []
 
-    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Record]) -> list[dict[str, str]]:
-        starts = self.tokenizer.encode_batch([text[:200] for (text,) in examples[:4]])
-        prompts = [self.tokenizer.decode(ids[: min(8, self.context - 1)]) for ids in starts]
+    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Record]) -> Samples:
+        prompts = self.sample_prompts(examples[:4])
         results = self.predict(model, mesh, dict(enumerate(prompts)), self.setup.decode)
         return [{"prompt": p, "output": r["text"]} for p, r in zip(prompts, results, strict=True)]
 
-    def show(self, given: str, result: Mapping[str, Any]) -> str:
-        return f"{given}{result['text']}"
+    def sample_prompts(self, examples: Sequence[Record]) -> list[str]:
+        starts = self.tokenizer.encode_batch([text[:200] for (text,) in examples])
+        return [self.tokenizer.decode(ids[: min(8, self.context - 1)]) for ids in starts]
+
+    def is_one(self, inputs: Any) -> bool:
+        return super().is_one(inputs) or _is_conversation(inputs)
+
+    def echo(self, given: Any, decode: DecodeConfig) -> str:
+        return given if isinstance(given, str) and not decode.chat else ""
+
+    def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
+        tokenizer = self.framing(self.opening, [])
+        return LanguageModelling.name, tokenizer, self.completed(self.setup.decode)
+
+
+def _is_conversation(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and all(isinstance(m, Mapping) for m in given)

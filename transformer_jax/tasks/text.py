@@ -1,7 +1,6 @@
-"""What the tasks that learn to write text share: a tokenizer, a corpus and a loss."""
+"""What the tasks that learn from a corpus share: a tokenizer, a cache and a loss on tokens."""
 
 import abc
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -17,80 +16,60 @@ from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.files import digest
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
-from transformer_jax.decoding.config import SpecialTokens
+from transformer_jax.errors import UserError
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.text import check_ids
-from transformer_jax.storage import Folder
-from transformer_jax.tasks.base import Batch, Loss, Setup, Task, TrainingData
+from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData
 from transformer_jax.tasks.loss import token_loss
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = "held-out.jsonl"
 
-
-class TextTask(Task):
+class CorpusTask(Task):
     fields: ClassVar[tuple[str, ...]]
-    arrays: ClassVar[tuple[str, ...]]
-    """The names in a batch."""
-
-    def __init__(self, setup: Setup, tokenizer: Tokenizer, examples: int) -> None:
-        super().__init__(setup)
-        self.tokenizer: Tokenizer = tokenizer
-        self.examples = examples
-        self.context = setup.model.context
-        unwanted = sorted(set(tokenizer.special.values()) - {tokenizer.end})
-        self.special = SpecialTokens(tokenizer.start, (tokenizer.end,), tuple(unwanted))
+    arrays: ClassVar[tuple[str, ...]] = ("inputs", "targets", "segments")
+    """The integer arrays of a batch."""
+    weighs = "tokens"
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, saved: Folder | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
     ) -> tuple[Self, TrainingData]:
         if setup.data.test:  # A mistake in it should show now, and not after training.
             sources.open_shards(setup.data.test, setup.data, cls.fields)
-        known = None if saved is None else Tokenizer.load(saved / "tokenizer.json")
         host = jax.process_index(), jax.process_count()
-        text = corpus.prepare(setup.data, cls.fields, known, host)
-        task = cls(setup, text.tokenizer, text.examples)
+        text = corpus.prepare(setup.data, cls.fields, known and known.tokenizer, host, cls.adapt)
+        task = cls(setup, Known(text.tokenizer, cls.learn(text, known.facts if known else {})))
+        if not setup.model.pretrained and task.vocabulary < text.tokenizer.size:
+            raise UserError(
+                f"model.vocabulary must be at least {text.tokenizer.size}. Leave it out."
+            )
         batches = task.training_batches(text, size, seed)
         log.info(
             "%s tokens to train on, with a vocabulary of %s; %s example(s) to validate on.",
             *(f"{n:,}" for n in (text.train.total, text.tokenizer.size, len(text.valid))),
         )
-        fingerprints = {
-            "data.train": text.fingerprint,
-            "data.valid": digest(text.valid),
-            "data.tokenizer": digest(text.tokenizer.description),
-        }
-        return task, TrainingData(batches, text.valid, fingerprints)
+        prints = fingerprints(text.fingerprint, text.valid, text.tokenizer)
+        return task, TrainingData(batches, text.valid, prints)
 
     @classmethod
-    def restore(cls, setup: Setup, folder: Folder) -> Self:
-        tokenizer = Tokenizer.load(folder / "tokenizer.json")
-        return cls(setup, tokenizer, folder.read_json("corpus.json")["examples"])
+    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer with any further tokens that the task needs."""
+        return tokenizer
+
+    @classmethod
+    def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+        """The task's facts, given those of the model that it starts from."""
+        return {}
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        if setup.data.tokenizer:
-            tokenizer = Tokenizer.load(setup.data.tokenizer)
-        else:
-            usual = 400 if setup.data.units == "characters" else None
-            alphabet = synthetic.alphabet(setup.data.vocabulary or usual)
-            tokenizer = Tokenizer(bpe.describe(alphabet, [], prefix_space=False))
-        shape = size.rows(setup.model.context), setup.model.context
-        batch = {name: jax.ShapeDtypeStruct(shape, np.int32) for name in cls.arrays}
-        return cls(setup, tokenizer, 0), batch | {"weights": jax.ShapeDtypeStruct(shape, "float32")}
+        known = Known(cls.adapt(stand_in_tokenizer(setup)), {})
+        return cls(setup, known), full_batch(setup, size, cls.arrays)
 
-    def files(self, data: TrainingData) -> dict[str, str]:
-        files = {
-            "tokenizer.json": self.tokenizer.description,
-            "corpus.json": json.dumps({"examples": self.examples}),
-        }
-        if not self.setup.data.valid:
-            rows = (dict(zip(self.fields, record, strict=True)) for record in data.valid)
-            files[HELD_OUT] = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        return files
+    def as_row(self, example: Record) -> dict[str, Any]:
+        return dict(zip(self.fields, example, strict=True))
 
     def read(self, spec: str, config: DataConfig) -> list[Record]:
         return sources.read_all(spec, config, self.fields)
@@ -103,15 +82,43 @@ class TextTask(Task):
         targets, weights = batch["targets"], batch["weights"]
         return token_loss(model.logits, model.vocabulary, hidden, targets, weights, label_smoothing)
 
-    @abc.abstractmethod
     def hidden(self, model: Any, batch: Batch, dropout_key: Key) -> Vectors:
-        """The decoder's last vectors."""
+        """The vectors from which the targets are told."""
+        segments = batch.get("segments")
+        return model.hidden(batch["inputs"], segments, dropout_key=dropout_key)  # type: ignore[no-any-return]
 
     @abc.abstractmethod
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches: ...
 
-    def without_end(self, ids: Sequence[int]) -> list[int]:
-        return list(ids[:-1] if ids and ids[-1] in self.special.ends else ids)
+    def report_too_long(self, kept: int, too_long: int, fate: str) -> None:
+        if not kept:
+            raise UserError(f"Every pair is longer than model.context={self.context}. Raise it.")
+        if too_long:
+            message = "%s pair(s) are longer than model.context=%d tokens, and are %s."
+            log.warning(message, f"{too_long:,}", self.context, fate)
+
+
+def fingerprints(train: str, valid: Sequence[Any], tokenizer: Tokenizer) -> dict[str, str]:
+    return {
+        "data.train": train,
+        "data.valid": digest(valid),
+        "data.tokenizer": digest(tokenizer.description),
+    }
+
+
+def stand_in_tokenizer(setup: Setup) -> Tokenizer:
+    """One of the size that training would end up with, or where that is unknown, a usual size."""
+    if setup.data.tokenizer and not setup.model.vocabulary:
+        return Tokenizer.load(setup.data.tokenizer)
+    usual = 400 if setup.data.units == "characters" else None
+    alphabet = synthetic.alphabet(setup.data.vocabulary or usual)
+    return Tokenizer(bpe.describe(alphabet, [], prefix_space=False))
+
+
+def full_batch(setup: Setup, size: BatchSize, integers: Sequence[str]) -> Batch:
+    shape = size.rows(setup.model.context), setup.model.context
+    types = dict.fromkeys(integers, "int32") | {"weights": "float32"}
+    return {name: jax.ShapeDtypeStruct(shape, np.dtype(kind)) for name, kind in types.items()}
 
 
 def perplexity(loss: float) -> float:

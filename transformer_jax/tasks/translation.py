@@ -1,9 +1,10 @@
 """Translation: pairs of texts, an encoder-decoder, and BLEU."""
 
+import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jax.sharding import Mesh
 
@@ -12,8 +13,9 @@ from transformer_jax.data import sources
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import Pairs
-from transformer_jax.data.store import MemoryStore
+from transformer_jax.data.store import MemoryStore, Store
 from transformer_jax.data.tables import Record
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.decoding.generate import generate_all
 from transformer_jax.errors import UserError
@@ -22,19 +24,23 @@ from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import EncoderDecoder
-from transformer_jax.tasks.base import Batch, Scores
-from transformer_jax.tasks.text import TextTask, perplexity
+from transformer_jax.tasks.base import Batch, Samples, Scores, some, texts_of
+from transformer_jax.tasks.text import perplexity
+from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
 
 log = logging.getLogger(__name__)
 
 
-class Translation(TextTask):
+class Translation(WritingTask):
     name = "translation"
+    aliases: ClassVar[tuple[str, ...]] = ("text2text-generation",)
+    body = "encoder-decoder"
     fields = sources.PAIRS
     arrays = ("source", "source_segments", "inputs", "targets", "segments")
+    trains_on_cut_pairs = False
 
     def build(self, rngs: nnx.Rngs, compute: Compute) -> EncoderDecoder:
-        return EncoderDecoder(self.setup.model, self.tokenizer.size, compute=compute, rngs=rngs)
+        return EncoderDecoder(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def hidden(self, model: EncoderDecoder, batch: Batch, dropout_key: Key) -> Vectors:
         segments = batch["source_segments"], batch["segments"]
@@ -43,60 +49,74 @@ class Translation(TextTask):
     def work(self, batch: Batch) -> Work:
         model, source, target = self.setup.model, batch["source"].shape[1], batch["inputs"].shape[1]
         decoder = Pass(model.decoder_layers or model.layers, target, source)
-        return Work(model, self.tokenizer.size, (Pass(model.layers, source), decoder))
+        return Work(model, self.vocabulary, (Pass(model.layers, source), decoder))
+
+    @functools.cached_property
+    def openings(self) -> tuple[list[int], list[int]]:
+        """What goes before a source and a target. A published model may expect its frame there."""
+        published = "decoder_start_token" in self.tokenizer.settings
+        frame = self.tokenizer.frame.before if published else []
+        source = frame + self.tokenizer.encode(self.setup.data.prefix.strip())
+        if len(source) >= max(self.context - 1, 1):
+            raise UserError(f"data.prefix fills model.context={self.context}. Shorten it.")
+        return source, frame
 
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
-        pairs = Pairs(text.train, self.tokenizer, self.context, cut=False)
-        if not len(pairs.lengths):
-            raise UserError(f"Every pair is longer than model.context={self.context}. Raise it.")
-        if pairs.too_long:
-            log.warning(
-                "Skipped %s training pair(s) longer than model.context=%d tokens.",
-                f"{pairs.too_long:,}",
-                self.context,
-            )
-        return ExampleBatches(pairs, size, self.context, self.setup.data.pack, seed)
+        return self._batches(text.train, size, seed, self.trains_on_cut_pairs)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        pairs = Pairs(MemoryStore(examples, self.tokenizer), self.tokenizer, self.context, cut=True)
-        if pairs.too_long:
-            log.warning(
-                "%d pair(s) to score are longer than model.context: the loss counts their first "
-                "%d tokens, and BLEU all of them.",
-                pairs.too_long,
-                self.context,
-            )
-        return ExampleBatches(pairs, size, self.context, self.setup.data.pack)
+        return self._batches(MemoryStore(examples, self.tokenizer), size, 0, cut=True)
 
-    def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, str], decode: DecodeConfig
-    ) -> list[dict[str, Any]]:
+    def _batches(self, store: Store, size: BatchSize, seed: int, cut: bool) -> Batches:
+        pairs = Pairs(store, self.tokenizer, self.context, cut=cut, openings=self.openings)
+        fate = "cut to it for the loss" if cut else "skipped in training"
+        self.report_too_long(len(pairs.lengths), pairs.too_long, fate)
+        return ExampleBatches(pairs, size, self.context, self.setup.data.pack, seed)
+
+    def write(
+        self,
+        model: Any,
+        mesh: Mesh,
+        inputs: Mapping[int, Any],
+        decode: DecodeConfig,
+        hear: Hear | None = None,
+    ) -> list[str]:
+        opening = self.openings[0]
+        room = max(self.context - len(opening) - 1, 1)
         owners: list[int] = []
         parts: list[list[int]] = []
-        for index, ids in zip(inputs, self.tokenizer.encode_batch(inputs.values()), strict=True):
-            found = self._split(inputs[index], ids) if inputs[index].strip() else []
-            if len(found) > 1:
-                log.warning(
-                    "Input %d is longer than model.context=%d tokens, so it is translated in %d "
-                    "parts.",
-                    *(index + 1, self.context, len(found)),
-                )
-            owners += [index] * len(found)
-            parts += [[*part, self.tokenizer.end] for part in found]
-        limits = [min(decode.limit(1, default=3 * len(ids) + 10), self.context) for ids in parts]
-        outputs = generate_all(model, mesh, parts, limits, self.special, decode, owners)
+        for number, ids in zip(inputs, self.tokenizer.encode_batch(texts_of(inputs)), strict=True):
+            found = [ids] if len(ids) <= room else self.fit(number, inputs[number], ids, room)
+            for part in found if inputs[number].strip() else []:
+                owners.append(number)
+                parts.append([*opening, *part, self.tokenizer.end])
+        limits = [min(decode.limit(1, self.usual_limit(len(ids))), self.context) for ids in parts]
+        listener = self.listener([], decode, hear)
+        start = self.tokenizer.start
+        outputs = generate_all(model, mesh, parts, limits, owners, start, decode, listener)
 
-        texts: dict[int, list[str]] = {index: [] for index in inputs}
+        texts: dict[int, list[str]] = {number: [] for number in inputs}
         for owner, ids in zip(owners, outputs, strict=True):
-            texts[owner].append(self.tokenizer.decode(self.without_end(ids)))
-        unended = sum(ids == self.without_end(ids) for ids in outputs)
+            texts[owner].append(self.text_after([], ids, decode))
+        unended = sum(not has_ended(ids, decode) for ids in outputs)
         if unended and not (decode.max_new_tokens or decode.max_length):
-            log.warning("%d translation(s) did not end, and stop at the length limit.", unended)
-        return [{"text": " ".join(pieces)} for pieces in texts.values()]
+            log.warning("%d output(s) did not end, and stop at the length limit.", unended)
+        return [" ".join(pieces) for pieces in texts.values()]
 
-    def _split(self, text: str, ids: list[int]) -> list[list[int]]:
-        """Parts that fit the context: sentences where it has any, or else runs of words."""
-        room = max(self.context - 1, 1)
+    def usual_limit(self, source: int) -> int:
+        return max(3 * source + 10, 64)
+
+    def fit(self, number: int, text: str, ids: list[int], room: int) -> list[list[int]]:
+        """The parts in which a source that is too long goes through the model."""
+        parts = self._split(text, ids, room)
+        message = (
+            "Input %d is longer than model.context=%d tokens, so it is translated in %d parts."
+        )
+        log.warning(message, number + 1, self.context, len(parts))
+        return parts
+
+    def _split(self, text: str, ids: list[int], room: int) -> list[list[int]]:
+        """Into sentences where it has any, or else into runs of words."""
         if len(ids) <= room:
             return [ids]
         pieces = re.split(r"(?<=[.!?؟।])\s+|(?<=[。！？])(?=.)", text.strip())
@@ -105,24 +125,28 @@ class Translation(TextTask):
         if len(pieces) == 1:
             return [ids[start : start + room] for start in range(0, len(ids), room)]
         encoded = zip(pieces, self.tokenizer.encode_batch(pieces), strict=True)
-        return [part for piece, own in encoded for part in self._split(piece, own)]
+        return [part for piece, own in encoded for part in self._split(piece, own, room)]
 
     def assess(
         self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
-    ) -> tuple[Scores, list[dict[str, str]]]:
+    ) -> tuple[Scores, Samples]:
+        texts, references = ([record[side] for record in examples] for side in range(2))
+        outputs = self.write(model, mesh, dict(enumerate(texts)), self.completed(self.setup.decode))
+        return {"perplexity": perplexity(loss), **self.compare(outputs, references)}, [
+            {"source": texts[i][:1000], "output": outputs[i], "reference": references[i]}
+            for i in some(len(texts))
+        ]
+
+    def compare(self, outputs: list[str], references: list[str]) -> Scores:
         from sacrebleu.metrics import BLEU, CHRF
 
-        texts, references = ([record[side] for record in examples] for side in range(2))
-        results = self.predict(model, mesh, dict(enumerate(texts)), self.setup.decode)
-        outputs = [result["text"] for result in results]
         bleu = BLEU(tokenize=self.setup.data.bleu_tokenizer, force=True)
-        scores = {
-            "perplexity": perplexity(loss),
+        return {
             "bleu": bleu.corpus_score(outputs, [references]).score,
             "chrf": CHRF().corpus_score(outputs, [references]).score,
             "signature": str(bleu.get_signature()),
         }
-        shown = range(0, len(texts), max(len(texts) // 10, 1))[:10]
-        return scores, [
-            {"source": texts[i], "output": outputs[i], "reference": references[i]} for i in shown
-        ]
+
+    def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
+        tokenizer = self.framing(self.openings[1], [self.tokenizer.end])
+        return self.name, tokenizer, self.completed(self.setup.decode)

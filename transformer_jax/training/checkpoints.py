@@ -6,7 +6,8 @@ as one makes it impossible for the latest and the best to disagree after a crash
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +50,17 @@ class _LatestAndBest:
         return [checkpoint.step in (latest, self.best) for checkpoint in checkpoints]
 
 
+@dataclasses.dataclass
+class _LateWrites:
+    """After one write of a save has failed, each of the others would print a traceback."""
+
+    previous: Callable[[Any], Any]
+
+    def __call__(self, report: Any) -> None:
+        if report.object is not None or str(report.exc_value) != "Event loop is closed":
+            self.previous(report)
+
+
 class Saver:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._keep = folder, _LatestAndBest()
@@ -57,6 +69,8 @@ class Saver:
             cleanup_tmp_directories=True,
             async_options=ocp.AsyncOptions(post_finalization_callback=folder.note_checkpoint),
         )
+        if not isinstance(sys.unraisablehook, _LateWrites):
+            sys.unraisablehook = _LateWrites(sys.unraisablehook)
         with self._reporting():
             self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
 
@@ -112,46 +126,62 @@ def latest_progress(folder: RunFolder) -> Progress | None:
 
 
 def restore_state(folder: RunFolder, step: int, abstract: Any) -> Any:
-    """Each device reads its own shards, whatever mesh saved them."""
     wanted = _by_name(abstract)
-    found = _restore(folder, step, wanted, prefix="")
+    found = restore(folder, step, wanted)
     return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
 
 
-def restore_best(folder: RunFolder, shapes: Mapping[str, Any], averaged: bool) -> Weights:
-    """The best weights by validation, or before any validation, the latest."""
+def best(folder: RunFolder, averaged: bool) -> tuple[int, str]:
+    """The step and the prefix of the best weights. Before any validation, those are the latest."""
     if (progress := latest_progress(folder)) is None:
         raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
-    prefix = "average." if averaged else "weights."
-    wanted = {prefix + name: shape for name, shape in shapes.items()}
-    found = _restore(folder, progress.best_step or progress.step, wanted, prefix)
-    return {name: found[prefix + name] for name in shapes}
+    return progress.best_step or progress.step, "average." if averaged else "weights."
 
 
-def _restore(folder: RunFolder, step: int, wanted: dict[str, Any], prefix: str) -> dict[str, Any]:
-    place = folder / f"{CHECKPOINTS}/{step}"
-    handler = ocp.CompositeCheckpointHandler()
-    with _reading(folder, step), ocp.Checkpointer(handler) as reader:
-        stored = ocp.PyTreeCheckpointHandler().metadata(epath.Path(place) / "state").tree
-        have = {name: tuple(x.shape) for name, x in stored.items() if name.startswith(prefix)}
-        need = {name: x.shape for name, x in wanted.items()}
-        if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
-            raise UserError(
-                f"The checkpoint in {folder} does not fit its config: {wrong[0]} is "
-                f"{have.get(wrong[0], 'missing')} in the checkpoint and "
-                f"{need.get(wrong[0], 'unexpected')} in the model. Undo any edit of config.yaml."
-            )
-        how = ocp.checkpoint_utils.construct_restore_args(wanted)
-        args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-        return dict(reader.restore(place, args=ocp.args.Composite(state=args))["state"])
+def stored_shapes(folder: RunFolder, step: int, prefix: str) -> dict[str, tuple[int, ...]]:
+    with _reading(folder, step):
+        place = epath.Path(folder / f"{CHECKPOINTS}/{step}/state")
+        stored = ocp.PyTreeCheckpointHandler().metadata(place).tree
+    return {
+        n.removeprefix(prefix): tuple(x.shape) for n, x in stored.items() if n.startswith(prefix)
+    }
+
+
+def restore(
+    folder: RunFolder,
+    step: int,
+    wanted: Mapping[str, Any],
+    prefix: str = "",
+    spare: Sequence[str] = (),
+) -> Weights:
+    """Each device reads its own shards, whatever mesh saved them. Only `spare` may be left over."""
+    have = stored_shapes(folder, step, prefix)
+    need = {name: have[name] for name in spare} | {name: x.shape for name, x in wanted.items()}
+    if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
+        advice = (
+            "Train it for this task first"
+            if wrong[0].startswith("head.")
+            else "Undo any edit of config.yaml, and check model.context"
+        )
+        raise UserError(
+            f"The checkpoint in {folder} does not fit the model: {wrong[0]} is "
+            f"{have.get(wrong[0], 'missing')} in the checkpoint and "
+            f"{need.get(wrong[0], 'unexpected')} in the model. {advice}."
+        )
+    named = {prefix + name: x for name, x in wanted.items()}
+    how = ocp.checkpoint_utils.construct_restore_args(named)
+    args = ocp.args.Composite(
+        state=ocp.args.PyTreeRestore(named, restore_args=how, partial_restore=True)
+    )
+    with _reading(folder, step), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+        found = reader.restore(folder / f"{CHECKPOINTS}/{step}", args=args)["state"]
+    return {name: found[prefix + name] for name in wanted}
 
 
 @contextlib.contextmanager
 def _reading(folder: RunFolder, step: int) -> Iterator[None]:
     try:
         yield
-    except UserError:
-        raise
     except Exception as error:  # Orbax wraps a failed read in the bare class.
         raise UserError(
             f"The checkpoint {folder / CHECKPOINTS}/{step} is missing or damaged "

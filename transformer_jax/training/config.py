@@ -1,8 +1,10 @@
 """How long to train, on how much at a time, and when to look up."""
 
+import fnmatch
 import math
 
 from transformer_jax.data.batches import BatchSize
+from transformer_jax.errors import UserError, suggest
 from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
 
 USUAL_STEPS = 4000
@@ -20,6 +22,8 @@ class TrainConfig(Settings):
     """Or tokens in a batch, padding included. With neither, 4,096."""
     accumulate: Count = 1
     """Runs a batch in this many pieces, to save memory."""
+    freeze: str | None = None
+    """Parts that are not trained, such as `embedding,encoder.blocks.[0-3]`. `plan` lists them."""
     label_smoothing: Rate = 0.0
     average: Rate = 0.0
     """The decay of a moving average of the weights, which is what is validated and loaded."""
@@ -38,6 +42,17 @@ class TrainConfig(Settings):
     @property
     def batch(self) -> BatchSize:
         return BatchSize(self.batch_size, self.batch_tokens or 4096)
+
+    def frozen(self, weights: list[str]) -> set[str]:
+        found: set[str] = set()
+        for part in filter(None, map(str.strip, (self.freeze or "").split(","))):
+            if not (own := fnmatch.filter(weights, part) + fnmatch.filter(weights, f"{part}.*")):
+                parts = {name.partition(".")[0] for name in weights}
+                raise UserError(
+                    f"train.freeze names {part}, which is no part. {suggest(part, parts)}"
+                )
+            found.update(own)
+        return found
 
     def length(self, per_epoch: int) -> int:
         """The run's length in steps."""

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from transformer_jax import hardware
 from transformer_jax.data.batches import Batches
 from transformer_jax.errors import UserError
+from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
 from transformer_jax.training.checkpoints import Progress, Saver
@@ -51,12 +52,13 @@ class Loop:
         out_of_patience = 0 < self.config.patience <= self.progress.stale
         return out_of_patience or self.progress.step >= self.trainer.steps
 
-    def run(self) -> Progress:
+    def run(self, given: Weights) -> Progress:
+        """`given` has the weights that do not start at random."""
         if self.finished:
             log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
             return self.progress
         with signals.StopRequests() as requests, contextlib.ExitStack() as cleanup:
-            self._open(cleanup)
+            self._open(cleanup, given)
             try:
                 stop = self._train(requests)
             except jax.errors.JaxRuntimeError as error:
@@ -70,13 +72,13 @@ class Loop:
             log.info("Stopped early: no new best in %d validations.", self.progress.stale)
         return self.progress
 
-    def _open(self, cleanup: contextlib.ExitStack) -> None:
+    def _open(self, cleanup: contextlib.ExitStack, given: Weights) -> None:
         step = self.progress.step
         if step:
             log.info("Resuming from step %d.", step)
             state = checkpoints.restore_state(self.folder, step, self.trainer.abstract_state)
         else:
-            state = self.trainer.initial_state()
+            state = self.trainer.initial_state(given)
         self.state: State = state
         self.saver = cleanup.enter_context(contextlib.closing(Saver(self.folder)))
         self.outputs: tuple[MetricsLog, ProgressBar] | None = None

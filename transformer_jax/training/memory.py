@@ -44,10 +44,12 @@ def estimate(trainer: Trainer, compute: Compute, batch: Batch, rows: int) -> Mem
     rows = whole_rows(mesh, rows, pieces) // (sharding.shards(mesh, "batch") * pieces)
     logits = min(rows * work.tokens * work.outputs // tensor, MOST_LOGITS)
     weights = bytes_on_a_device(state.weights)
+    gradients = bytes_on_a_device([state.weights[name] for name in trainer.trained])
     return Memory(
         weights,
         bytes_on_a_device((state.optimizer, state.average)),
-        weights * (1 + (pieces > 1) + compute.scan),  # a running sum; the stacked layers
+        gradients * (1 + (pieces > 1))
+        + weights * compute.scan,  # a running sum; the stacked layers
         rows * work.activation_bytes(compute, tensor) + 3 * 4 * logits,
     )
 

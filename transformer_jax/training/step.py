@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
+from transformer_jax.errors import UserError
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
@@ -81,6 +82,22 @@ class Trainer:
         return make_optimizer(self.optimizer_config, self.steps)
 
     @functools.cached_property
+    def trained(self) -> list[str]:
+        """The weights that have gradients and optimizer state."""
+        names = list(self.blueprint.shapes)
+        frozen = self.config.frozen(names)
+        if any(".lora_" in name for name in names):
+            frozen |= {n for n in names if ".lora_" not in n and not n.startswith("head.")}
+        if len(frozen) == len(names):
+            raise UserError(
+                f"train.freeze={self.config.freeze} leaves nothing to train. Narrow it."
+            )
+        return [name for name in names if name not in frozen]
+
+    def _trained(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self.trained}
+
+    @functools.cached_property
     def abstract_state(self) -> State:
         """The state's shapes. Whatever belongs to a weight is sharded like that weight."""
         weights = self.blueprint.placed(self.mesh)
@@ -101,15 +118,17 @@ class Trainer:
         average = weights if self.config.average else None
         zero = jnp.zeros((), jnp.int32)
         # The loss is a sum over tokens, so its gradients start out as large as float16 needs.
-        return State(zero, weights, average, self.optimizer.init(weights), jnp.float32(1), zero)
+        optimizer = self.optimizer.init(self._trained(weights))
+        return State(zero, weights, average, optimizer, jnp.float32(1), zero)
 
-    def initial_state(self) -> State:
-        """Each device computes its own shards, and no other."""
+    def initial_state(self, given: Weights | None = None) -> State:
+        """It takes over the memory of the given weights."""
 
-        def create(seed: Array) -> State:
-            return self.state_around(self.blueprint.initial(seed))
+        def create(seed: Array, given: Weights) -> State:
+            return self.state_around(self.blueprint.initial(seed) | given)
 
-        return State(*jax.jit(create, out_shardings=self.shardings)(self.config.seed))
+        compiled = jax.jit(create, out_shardings=self.shardings, donate_argnums=1)
+        return State(*compiled(self.config.seed, given or {}))
 
     @functools.cached_property
     def step(self) -> Any:
@@ -126,12 +145,14 @@ class Trainer:
         scale = state.loss_scale if self.scale_loss else 1.0
 
         def objective(weights: Weights, piece: Batch, key: Key) -> tuple[Array, Loss]:
-            model = self.blueprint.merge(weights)
+            model = self.blueprint.merge(state.weights | weights)
             loss = self.task.loss(model, piece, key, self.config.label_smoothing)
             return loss.objective * scale, loss
 
         def gradient(piece: Batch, index: Array) -> tuple[Weights, Loss]:
-            sums, loss = jax.grad(objective, has_aux=True)(state.weights, piece, fold(key, index))
+            sums, loss = jax.grad(objective, has_aux=True)(
+                self._trained(state.weights), piece, fold(key, index)
+            )
             return {
                 n: sharding.constrain(x, *self.blueprint.axes[n]) for n, x in sums.items()
             }, loss
@@ -149,8 +170,9 @@ class Trainer:
         return new._replace(step=state.step + 1), result
 
     def _update(self, state: State, gradients: Weights) -> State:
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
-        weights, average = optax.apply_updates(state.weights, updates), state.average
+        trained = self._trained(state.weights)
+        updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        weights, average = state.weights | optax.apply_updates(trained, updates), state.average
         if average is not None:
             # Early on the window is short, so the random start is soon forgotten.
             decay = jnp.minimum(self.config.average, state.step / (state.step + 9))

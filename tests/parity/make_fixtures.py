@@ -1,0 +1,136 @@
+"""Writes the tiny random checkpoints of tests/pretrained/fixtures, with transformers' outputs.
+
+Run it in the peers' environment: .venv-peers/bin/python tests/parity/make_fixtures.py
+"""
+
+import json
+import shutil
+import string
+from pathlib import Path
+
+import numpy as np
+import reference
+import tokenizers
+import torch
+import transformers
+
+FIXTURES = Path(__file__).parent.parent / "pretrained" / "fixtures"
+LETTERS = string.ascii_lowercase
+TEXTS = ["the cat sat on a mat", "no", "we go on"]
+SEARCHES = [
+    {"max_new_tokens": 12},
+    {"max_new_tokens": 12, "num_beams": 3},
+    {"max_new_tokens": 12, "repetition_penalty": 1.5, "min_new_tokens": 5},
+    {"max_new_tokens": 12, "no_repeat_ngram_size": 2, "eos_token_id": [2, 9, 20, 31]},
+    {"max_new_tokens": 12, "num_beams": 3, "eos_token_id": [2, 9, 20, 31], "early_stopping": True},
+    {"max_new_tokens": 12, "num_beams": 3, "eos_token_id": [2, 9, 20, 31], "length_penalty": 2.0},
+    {"max_length": 28, "min_length": 25, "num_beams": 2, "repetition_penalty": 1.2},
+]
+
+BERT = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
+BERT |= {"intermediate_size": 24, "max_position_embeddings": 64}
+DISTIL = {"n_layers": 2, "dim": 16, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 64}
+ROBERTA = BERT | {"type_vocab_size": 1}
+ENDS = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+LLAMA = BERT | ENDS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 48, "rope_theta": 100.0}
+T5 = {"num_layers": 2, "d_model": 16, "num_heads": 2, "d_kv": 4, "d_ff": 24}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+T5 |= {"decoder_start_token_id": 0, "eos_token_id": 1}
+BART = {"d_model": 16, "max_position_embeddings": 64, "encoder_layers": 2, "decoder_layers": 1}
+BART |= {
+    f"{side}coder_{key}": n
+    for side in ("en", "de")
+    for key, n in (("attention_heads", 2), ("ffn_dim", 24))
+}
+TAGS = {"id2label": dict(enumerate(["O", "B-X", "I-X"]))}
+
+MODELS = {
+    "bert-words": ("BertForMaskedLM", BERT),
+    "bert-classes": ("BertForSequenceClassification", BERT | {"num_labels": 3}),
+    "bert-tags": ("BertForTokenClassification", BERT | TAGS),
+    "bert-vectors": ("BertModel", BERT),
+    "distilbert-words": ("DistilBertForMaskedLM", DISTIL),
+    "distilbert-classes": (
+        "DistilBertForSequenceClassification",
+        DISTIL | {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}},
+    ),
+    "distilbert-spans": ("DistilBertForQuestionAnswering", DISTIL),
+    "roberta-words": ("RobertaForMaskedLM", ROBERTA),
+    "xlm-roberta-classes": ("XLMRobertaForSequenceClassification", ROBERTA),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 64} | ENDS,
+    ),
+    "llama-linear": (
+        "LlamaForCausalLM",
+        LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "llama-3": (
+        "LlamaForCausalLM",
+        LLAMA | {"rope_parameters": LLAMA3, "tie_word_embeddings": True},
+    ),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "flan-t5": (
+        "T5ForConditionalGeneration",
+        T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+    "bart": ("BartForConditionalGeneration", BART),
+}
+CHAT = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}<s>bot "
+
+
+def write_tokenizer(name, folder):
+    """In the three forms that checkpoints have."""
+    if name.startswith(("bert", "distilbert")):
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "."]
+        pieces += [*LETTERS, *(f"##{letter}" for letter in LETTERS)]
+        (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
+        return
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if name.startswith(("roberta", "bart")):
+        pieces = [*special, "Ġ", *LETTERS, *(f"Ġ{letter}" for letter in LETTERS)]
+        (folder / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces)}))
+        (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"Ġ {c}\n" for c in LETTERS))
+        return
+    special[:3] = ["<pad>", "</s>", "<s>"] if "t5" in name else special[:3]
+    pieces = [*special, "▁", *LETTERS, *(f"▁{letter}" for letter in LETTERS), "\n"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(p, -1.0) for p in pieces], 3))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.add_special_tokens(special)
+    single = {"gpt2": "$A", "llam": "<s> $A", "xlm-": "<s> $A </s>"}.get(name[:4], "$A </s>")
+    ids = [(token, pieces.index(token)) for token in ("<s>", "</s>")]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=single, pair=f"{single} </s> $B </s>", special_tokens=ids
+    )
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
+    settings |= {"eos_token": "</s>"} | ({"chat_template": CHAT} if name == "llama-3" else {})
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def main():
+    shutil.rmtree(FIXTURES, ignore_errors=True)
+    for name, (architecture, settings) in MODELS.items():
+        torch.manual_seed(0)
+        kind, folder = getattr(transformers, architecture), FIXTURES / name
+        model = kind(kind.config_class(vocab_size=60, **settings))
+        if name == "flan-t5":
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        for key, tensor in model.state_dict().items():
+            is_scale = tensor.dim() == 1 and key.endswith("weight")
+            tensor.copy_(0.4 * torch.randn_like(tensor) + is_scale)
+        if name == "bart":
+            model.generation_config.update(forced_bos_token_id=0, no_repeat_ngram_size=3)
+        model.save_pretrained(folder, max_shard_size="12KB" if name == "llama-3" else "1GB")
+        write_tokenizer(name, folder)
+        job = {"texts": TEXTS, "searches": SEARCHES if model.can_generate() else []}
+        job["seconds"] = TEXTS[::-1] if name.endswith(("classes", "spans")) else None
+        (folder / "job.json").write_text(json.dumps(job))
+        np.savez_compressed(folder / "expected.npz", **reference.outputs(folder, **job))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Tiny random checkpoints that transformers wrote, against the outputs that it gave for them."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import transformer_jax as tj
+from tests.parity import compare
+from tests.parity.compare import FIXTURES
+from transformer_jax.pretrained.family import FAMILIES
+
+NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
+
+
+def tensors(folder):
+    files = folder.glob("*.safetensors")
+    return {name: x for file in files for name, x in safetensors.numpy.load_file(file).items()}
+
+
+def test_every_family_has_a_fixture():
+    kinds = {json.loads((FIXTURES / n / "config.json").read_text())["model_type"] for n in NAMES}
+    assert kinds == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_and_logits_are_transformers(name):
+    compare.assert_same_logits(tj.load(FIXTURES / name), *compare.stored(name))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-3", "t5", "bart"])
+def test_greedy_and_beam_search_give_transformers_tokens_under_every_rule(name):
+    job, expected = compare.stored(name)
+    assert len(job["searches"]) == 7
+    compare.assert_same_tokens(tj.load(FIXTURES / name), job, expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_export_has_the_tensors_that_transformers_wrote_and_loads_the_same(name, tmp_path):
+    original = tj.load(FIXTURES / name)
+    original.export(tmp_path)
+    written, theirs = tensors(tmp_path), tensors(FIXTURES / name)
+    assert not [key for key in theirs.keys() - written.keys() if "pooler" not in key]
+    for key in written.keys() & theirs.keys():
+        unused = 2 if "position" in key and ("roberta" in name or name == "bart") else 0
+        assert np.array_equal(written[key][unused:], theirs[key][unused:]), key
+    again = tj.load(tmp_path)
+    assert (again.config.decode, again.task.labels) == (
+        original.config.decode,
+        original.task.labels,
+    )
+    compare.assert_same_logits(again, *compare.stored(name))

@@ -1,0 +1,61 @@
+"""Runs a compiled function over inputs of any lengths: sorted, in a few shapes, on all devices."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+
+Input = Mapping[str, Sequence[int] | int]
+"""Its sequences, of which one is `ids`, are all as long. A batch gains `real`, 0 at padding."""
+
+
+def power_of_two(least: int, floor: int = 1) -> int:
+    return max(floor, 1 << (least - 1).bit_length())
+
+
+def in_batches(
+    function: Callable[[dict[str, jax.Array], int], Any],
+    mesh: Mesh,
+    inputs: Sequence[Input],
+    widths: Sequence[int],
+    most_rows: Callable[[int], int],
+) -> list[Any]:
+    """Each input's row of `function(batch, width)`, in the inputs' order.
+
+    `widths` has the length to which each input is padded, and `most_rows(width)` is for one device.
+    """
+    devices = sharding.shards(mesh, "batch")
+    order = sorted(range(len(inputs)), key=lambda i: np.size(inputs[i]["ids"]))
+    outputs: list[Any] = [None] * len(inputs)
+    for width in sorted(set(widths)):
+        group = [i for i in order if widths[i] == width]
+        fit = power_of_two(most_rows(width) // 2 + 1)
+        rows = devices * min(fit, power_of_two(math.ceil(len(group) / devices)))
+        own = sharding.local_rows(mesh, rows)
+        for first in range(0, len(group), rows):
+            chosen = group[first : first + rows]
+            batch = _padded([inputs[i] for i in chosen], rows, width)
+            placed = sharding.shard_batch(mesh, {name: x[own] for name, x in batch.items()})
+            with jax.set_mesh(mesh):
+                found = jax.device_get(function(placed, width))
+            for row, i in enumerate(chosen):
+                outputs[i] = jax.tree.map(lambda x, row=row: x[row], found)
+    return outputs
+
+
+def _padded(inputs: Sequence[Input], rows: int, width: int) -> dict[str, np.ndarray]:
+    batch: dict[str, np.ndarray] = {}
+    for row, given in enumerate(inputs):
+        for name, value in {**given, "real": np.ones_like(given["ids"])}.items():
+            if np.ndim(value):
+                batch.setdefault(name, np.zeros((rows, width), np.int32))[row, : np.size(value)] = (
+                    value
+                )
+            else:
+                batch.setdefault(name, np.zeros(rows, np.int32))[row] = value
+    return batch

@@ -1,0 +1,125 @@
+"""An encoder of text, and the heads that give it a task."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.dropout import Key, dropout, split
+from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.feed_forward import ACTIVATIONS
+from transformer_jax.layers.linear import Linear, weight
+from transformer_jax.layers.norms import NORMS
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.stack import Segments, Stack, positions_of
+from transformer_jax.models.text import Ids, TextStem, check_ids
+
+HeadKind = Literal["classes", "tags", "spans", "words"]
+
+
+class LabelHead(nnx.Module):
+    """A score for each label, after a hidden layer if it is pooled."""
+
+    def __init__(
+        self, config: ModelConfig, labels: int, pooled: bool, compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        width = config.width
+        self.pool = Linear(width, width, compute=compute, rngs=rngs) if pooled else None
+        # A random start would send a first wave of noise through the pretrained layers.
+        self.labels = Linear(width, labels, zero=True, rngs=rngs)
+        self.config = config
+
+    def __call__(self, x: Float[Array, "*batch width"], key: Key) -> Float[Array, "*batch labels"]:
+        if self.pool is not None:
+            x = (jnp.tanh if self.config.pooler == "tanh" else jax.nn.relu)(self.pool(x))
+        return self.labels(dropout(x, self.config.dropout, key))
+
+
+class WordHead(nnx.Module):
+    """A score for each token of the vocabulary, as in BERT."""
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        self.transform = Linear(config.width, config.width, compute=compute, rngs=rngs)
+        self.norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        tied = config.tie_embeddings
+        self.output = (
+            None if tied else Embedding(vocabulary, config.width, compute=compute, rngs=rngs)
+        )
+        self.bias = weight(jnp.zeros(vocabulary), ("vocabulary",))
+        self.activation = config.activation
+
+    def __call__(self, x: Float[Array, "*batch width"], tied: Embedding) -> Array:
+        x = self.norm(ACTIVATIONS[self.activation](self.transform(x)))
+        return (tied if self.output is None else self.output).logits(x) + self.bias[...]
+
+
+class TextEncoder(nnx.Module):
+    """Its head scores `classes` of a text, or for each token `tags`, `spans` or `words`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocabulary: int,
+        head: HeadKind | None = None,
+        labels: int = 2,
+        *,
+        rngs: nnx.Rngs,
+        compute: Compute = DEFAULT,
+    ) -> None:
+        self.embedding = Embedding(vocabulary, config.width, compute=compute, rngs=rngs)
+        self.encoder_stem = TextStem(config, rngs=rngs)
+        self.encoder = Stack(config, compute=compute, rngs=rngs)
+        # Each kind has weights of its own name, so that none is ever loaded into another.
+        self.head = nnx.Dict()
+        if head == "words":
+            self.head[head] = WordHead(config, vocabulary, compute, rngs)
+        elif head is not None:
+            self.head[head] = LabelHead(config, labels, head == "classes", compute, rngs)
+        self.config, self.vocabulary, self.kind = config, vocabulary, head
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Segments = None,
+        types: Ids | None = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Array:
+        """Logits for each text or for each token. Without a head, each token's vector."""
+        keys = split(dropout_key, 2)
+        hidden = self.hidden(ids, segments, types, dropout_key=keys[0])
+        if self.kind == "classes":
+            hidden = first_vectors(hidden, segments)
+        return self.logits(hidden, keys[1])
+
+    def hidden(
+        self,
+        ids: Ids,
+        segments: Segments = None,
+        types: Ids | None = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Vectors:
+        check_ids(ids, self.vocabulary)
+        keys = split(dropout_key, 2)
+        x = self.encoder_stem(self.embedding(ids), positions_of(ids, segments), keys[0], types)
+        return self.encoder(x, segments, dropout_key=keys[1])
+
+    def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
+        if self.kind is None:
+            return hidden
+        return self.head[self.kind](hidden, self.embedding if self.kind == "words" else dropout_key)
+
+
+def first_vectors(hidden: Vectors, segments: Segments) -> Float[Array, "batch width"]:
+    """The vector of each row's first real token."""
+    if segments is None:
+        return hidden[:, 0]
+    first = jnp.argmax(segments != 0, axis=1)
+    return jnp.take_along_axis(hidden, first[:, None, None], axis=1)[:, 0]

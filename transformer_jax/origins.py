@@ -1,0 +1,101 @@
+"""Where a trained model comes from: one of our runs, or a published checkpoint."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+
+from transformer_jax import sharding
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.errors import UserError
+from transformer_jax.layers.linear import LORA_SCALE, product
+from transformer_jax.models.blueprint import Weights
+from transformer_jax.pretrained.checkpoint import Checkpoint
+from transformer_jax.tasks.base import FACTS, find_task
+from transformer_jax.training import checkpoints
+from transformer_jax.training.run_folder import RunFolder
+
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
+THIS_RUN = {"mesh": {}, "compute": {}}
+"""Sections that suited the machine that trained, and need not suit this one."""
+
+
+class Origin(Protocol):
+    place: str
+    task: str
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def facts(self) -> dict[str, Any]: ...
+
+    def settings(self, task: str) -> dict[str, Any]:
+        """The sections of a config for running the model on a task."""
+
+    def weights(self, shapes: Shapes, new_head: bool) -> Weights:
+        """On the devices that the shapes name. With `new_head`, a head may be left out."""
+
+
+def open_origin(model: str | os.PathLike[str], task: str | None = None) -> Origin:
+    """Refuses a model whose body cannot do the task."""
+    place = os.fspath(model)
+    origin: Origin
+    origin = SavedRun(RunFolder(place)) if RunFolder(place).settings() else Checkpoint(place)
+    if task and (wanted := find_task(task)).body != (own := find_task(origin.task)).body:
+        raise UserError(
+            f"{place} is a model for {own.name} ({own.body}), and {wanted.name} needs another kind "
+            f"({wanted.body}). Choose another model or task."
+        )
+    return origin
+
+
+class SavedRun:
+    """A run's best weights, with any LoRA merged in."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.place = folder, folder.place
+        self._settings = folder.settings() or {}
+        self.task: str = self._settings["task"]
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.place)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        if not self.folder.has(FACTS):
+            raise UserError(f"{self.folder / FACTS} is missing. Copy the whole run folder again.")
+        return dict(self.folder.read_json(FACTS))
+
+    def settings(self, task: str) -> dict[str, Any]:
+        return self._settings | THIS_RUN | {"model": self._settings["model"] | {"lora_rank": 0}}
+
+    def weights(self, shapes: Shapes, new_head: bool) -> Weights:
+        step, prefix = checkpoints.best(self.folder, self._settings["train"]["average"] > 0)
+        stored = checkpoints.stored_shapes(self.folder, step, prefix)
+        mesh = next(iter(shapes.values())).sharding.mesh
+        wanted = {
+            name: shape
+            for name, shape in shapes.items()
+            if name in stored or not (new_head and name.startswith("head."))
+        }
+        for name, size in stored.items():
+            # A shorter model.context keeps the first of the learned positions.
+            is_table = name.endswith("stem.positions.table") and name in wanted
+            if ".lora_" in name or (is_table and size[0] > wanted[name].shape[0]):
+                wanted[name] = jax.ShapeDtypeStruct(
+                    size, "float32", sharding=sharding.sharding(mesh)
+                )
+        spare = [name for name in stored if name.startswith("head.")]
+        found = checkpoints.restore(self.folder, step, wanted, prefix, spare)
+        for name in [name for name in found if name.endswith(".lora_down")]:
+            kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
+            found[kernel] += LORA_SCALE * product("ir,ro->io", found.pop(name), found.pop(up))
+        for name, x in found.items():
+            rows, place = shapes[name].shape[0], shapes[name].sharding
+            found[name] = jax.device_put(x[:rows] if len(x) > rows else x, place)
+        return found

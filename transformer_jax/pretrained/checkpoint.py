@@ -1,0 +1,191 @@
+"""A model in the Hugging Face layout, from a folder or the hub."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer_jax.data import hub, tokenizer_files
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.errors import UserError, suggest
+from transformer_jax.models.blueprint import Weights
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.pretrained import generation, sentence_models, tensors
+from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
+from transformer_jax.storage import Folder
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    *tokenizer_files.NAMES,
+    *sentence_models.NAMES,
+)
+WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors")
+HEADS = {"classification": "classes", "tagging": "tags", "question-answering": "spans"}
+WRITERS = ("language-model", "translation", "summarisation")
+
+
+class Checkpoint:
+    """The weights are fetched only once the config has been accepted."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self._folder = Folder(hub.fetch(place, SMALL_FILES) if hub.is_name(place) else place)
+        if not (self._folder.local and self._folder.has("config.json")):
+            raise UserError(
+                f"{place} is no model: it has neither a run's config.yaml nor, on this machine, a "
+                "config.json. Check the path."
+            )
+        self.config = self._json("config.json")
+        if (kind := str(self.config.get("model_type"))) not in FAMILIES:
+            raise UserError(
+                f"{place} is a model of type {kind}, which transformer-jax does not support. "
+                f"It has {', '.join(sorted(FAMILIES))}."
+            )
+        self.family = FAMILIES[kind]
+        self.task = self._own_task()
+        self._model = self.family.settings(self.config) | {"family": kind}
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(self._folder.read_json(name, {}))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{self._folder / name} is not valid JSON: {error}") from None
+
+    def _own_task(self) -> str:
+        classes = self.family.architectures
+        named = (self.config.get("architectures") or [[*classes.values()][-1]])[0]
+        named = named.replace("ForPreTraining", "ForMaskedLM").replace("WithLMHeadModel", "Model")
+        tasks = [task for task, name in classes.items() if name == named]
+        if not tasks and named.lower() != f"{self.family.name}model":
+            known = ", ".join(dict.fromkeys(classes.values()))
+            raise UserError(f"{self.place} is a {named}, and transformer-jax supports {known}.")
+        if self.config.get("problem_type") == "multi_label_classification":
+            raise self.family.unsupported("problem_type", self.config["problem_type"])
+        return "embedding" if self._folder.has("modules.json") else (tasks or [*classes])[0]
+
+    def settings(self, task: str) -> dict[str, Any]:
+        """The sections of our config that the checkpoint decides."""
+        model = self._model | {"tie_embeddings": self._tied()}
+        if task == "embedding":
+            model |= sentence_models.read(self._folder, model["context"])
+        sections = {"model": model, "decode": {}, "data": {}, "precision": self.tensors.precision}
+        if self.task in WRITERS:
+            special = (self.config.get("task_specific_params") or {}).get("summarization", {})
+            extra = special if task == "summarisation" and task != self.task else {}
+            sections["decode"] = generation.decode_settings(self._generation | extra)
+            sections["data"] = {"prefix": extra.get("prefix", "").strip()}
+        return sections
+
+    @functools.cached_property
+    def _generation(self) -> dict[str, Any]:
+        """Older checkpoints keep these settings in their config."""
+        ids = {key: self.config.get(key) for key in ("eos_token_id", "decoder_start_token_id")}
+        return ids | (self._json("generation_config.json") or self.config)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self._folder.place)
+        if (start := self._generation.get("decoder_start_token_id")) is not None:
+            tokenizer.start, tokenizer.settings["decoder_start_token"] = (
+                start,
+                tokenizer.pieces([start])[0],
+            )
+        return tokenizer
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"opens": bool(self.tokenizer.frame.before)}
+        if self.task in ("classification", "tagging"):
+            count = self.config.get("num_labels", 2)
+            names = self.config.get("id2label") or {i: f"LABEL_{i}" for i in range(count)}
+            facts[HEADS[self.task]] = [str(names[key]) for key in sorted(names, key=int)]
+        return facts
+
+    @functools.cached_property
+    def tensors(self) -> tensors.Tensors:
+        named = hub.is_name(self.place)
+        folder = hub.fetch(self.place, WEIGHT_FILES) if named else self._folder.place
+        return tensors.Tensors(Path(folder), self.place, self.family.base)
+
+    def _tied(self) -> bool:
+        """A checkpoint's own output layer wins over a config that says that it is tied."""
+        output = self._find("output.table") or self._find("head.words.output.table")
+        if not (output and (table := self._find("embedding.table"))):
+            return bool(self._model["tie_embeddings"])
+        return np.array_equal(self.tensors.read(output), self.tensors.read(table))
+
+    def _link(self, weight: str) -> Link | None:
+        return self.family.link(weight, ModelConfig(**self._model))
+
+    def _find(self, weight: str) -> str | None:
+        link = self._link(weight)
+        names = [name.removeprefix("~") for name in link.names] if link else []
+        return next((name for name in names if name in self.tensors.names), None)
+
+    def weights(self, shapes: Mapping[str, jax.ShapeDtypeStruct], new_head: bool) -> Weights:
+        """Each tensor goes straight to its devices. With `new_head`, a head may be left out."""
+        links = {name: self._link(name) for name in shapes}
+        self._check_unexpected([link for link in links.values() if link])
+        weights = {}
+        for name, shape in shapes.items():
+            link, stored = links[name], self._find(name)
+            # A tagger's and a classifier's last layers have one name, and must not be confused.
+            if name.endswith((".labels.kernel", ".labels.bias")) and HEADS.get(
+                self.task
+            ) not in name.split("."):
+                stored = None
+            if link and stored:
+                value = link.ours(self.tensors.read(stored))
+            elif link and link.optional:
+                value = np.zeros(shape.shape)
+            elif new_head and name.startswith("head."):
+                continue
+            else:
+                raise self._missing(name, link)
+            if name.endswith("stem.positions.table"):
+                value = value[: shape.shape[0]]  # A shorter model.context keeps the first.
+            if value.shape != shape.shape:
+                raise UserError(
+                    f"The tensor {stored} of {self.place} has the shape {value.shape}, where "
+                    f"{shape.shape} is needed. Check its config.json, and model.context."
+                )
+            weights[name] = _placed(value, shape)
+        return weights
+
+    def _missing(self, name: str, link: Link | None) -> UserError:
+        if link is None:
+            tasks = self.family.architectures
+            return UserError(
+                f"A {self.family.name} model cannot do this task. {suggest('', tasks)}"
+            )
+        advice = (
+            "Fine-tune it for this task first." if name.startswith("head.") else "Fetch it again."
+        )
+        return UserError(f"{self.place} lacks the tensor {link.names[0].lstrip('~')}. {advice}")
+
+    def _check_unexpected(self, links: list[Link]) -> None:
+        known = {name for link in links for name in link.names}
+        for ours, theirs in self.family.modules.items():
+            if ours.startswith(("head.", "output")):
+                known |= {
+                    f"{name}.{leaf}" for name in theirs.split("|") for leaf in LEAVES.values()
+                }
+        known = {name.removeprefix("~") for name in known}
+        for name in self.tensors.names:
+            if name not in known and not re.fullmatch(self.family.ignored, name):
+                raise UserError(
+                    f"{self.place} has a tensor, {name}, for which its config.json has no place. "
+                    "Check that the config belongs to these weights."
+                )
+
+
+def _placed(value: np.ndarray, shape: jax.ShapeDtypeStruct) -> jax.Array:
+    def part(index: Any) -> np.ndarray:
+        return np.ascontiguousarray(value[index], shape.dtype)
+
+    return jax.block_until_ready(jax.make_array_from_callback(shape.shape, shape.sharding, part))

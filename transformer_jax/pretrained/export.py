@@ -1,0 +1,143 @@
+"""Writes a model in the Hugging Face layout, as the family whose settings it has."""
+
+import json
+import os
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.data.tokenizer import USUAL_NAMES, Tokenizer
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError
+from transformer_jax.models.blueprint import Weights
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.pretrained import generation, sentence_models, tensors
+from transformer_jax.pretrained.checkpoint import WRITERS
+from transformer_jax.pretrained.family import FAMILIES, Family
+from transformer_jax.storage import TEMPORARY, writing
+
+NO_MATTER = (
+    *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),
+    *("pooling", "unit_embeddings"),
+    "tie_embeddings",  # Any family can store an output layer of its own.
+)
+
+
+def _effective(model: ModelConfig, task: str) -> dict[str, Any]:
+    """The settings that decide what the model computes, with their defaults filled in."""
+    settings = {key: value for key, value in model if key not in NO_MATTER}
+    settings |= {"kv_heads": model.groups, "head_size": model.depth, "feed_forward": model.hidden}
+    settings["decoder_layers"] = (
+        (model.decoder_layers or model.layers) if task in WRITERS[1:] else 0
+    )
+    settings["pooler"] = model.pooler if task == "classification" else None
+    unused = [kind for kind in ("rotary", "relative") if kind not in model.positions]
+    return {key: value for key, value in settings.items() if not key.startswith(tuple(unused))}
+
+
+def find_family(model: ModelConfig, task: str) -> Family:
+    """The family that gives the same settings back after a round trip through its config."""
+    own, obstacles = _effective(model, task), {}
+    for name in sorted(FAMILIES, key=lambda name: name != model.family):
+        family = FAMILIES[name]
+        if task not in family.architectures:
+            continue
+        nearest = ModelConfig.model_construct(**family.settings(family.config(model)))
+        theirs = _effective(nearest, task)
+        obstacles[name] = [
+            f"model.{key}={value} ({name} has {theirs[key]})"
+            for key, value in own.items()
+            if theirs.get(key, value) != value
+        ]
+        if not obstacles[name]:
+            return family
+    if not obstacles:
+        raise UserError(f"No published family has the task {task}, so it cannot be exported.")
+    raise UserError(
+        "This model matches no family that transformers has. In the way of the nearest: "
+        f"{', '.join(min(obstacles.values(), key=len))}. Train with those settings to export."
+    )
+
+
+def export(
+    out: Path,
+    task: str,
+    model: ModelConfig,
+    decode: DecodeConfig,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    labels: Sequence[str],
+) -> None:
+    """The folder appears whole or not at all."""
+    family, table = find_family(model, task), weights["embedding.table"]
+    config = {"pad_token_id": tokenizer.role("pad_token")} | family.config(model)
+    config |= {"architectures": [family.architectures[task]], "dtype": table.dtype.name}
+    if model.tie_embeddings and not config["tie_word_embeddings"]:
+        weights = weights | {"output.table": table}
+    if labels:
+        config |= {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {n: i for i, n in enumerate(labels)},
+        }
+    files = {"config.json": config, "tokenizer_config.json": _tokenizer_config(tokenizer, model)}
+    if task in WRITERS:
+        ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
+        ids |= {} if task == "language-model" else {"decoder_start_token_id": tokenizer.start}
+        config |= ids | {"forced_eos_token_id": None}
+        padding = tokenizer.end if config["pad_token_id"] is None else config["pad_token_id"]
+        files["generation_config.json"] = (
+            ids | {"pad_token_id": padding} | generation.generation_config(decode)
+        )
+    if task == "embedding":
+        files |= sentence_models.files(model)
+
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}{TEMPORARY}")
+    with writing(str(out)):
+        try:
+            for name, content in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_text(json.dumps(content, indent=1), "utf-8")
+            (partial / "tokenizer.json").write_text(tokenizer.description, "utf-8")
+            base = "" if task == "embedding" else family.base
+            tensors.write(partial, _their_tensors(family, model, weights, base))
+            os.replace(partial, out)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _their_tensors(
+    family: Family, model: ModelConfig, weights: Weights, base: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    parts = defaultdict(list)
+    for name in weights:
+        link = family.link(name, model)
+        assert link is not None, f"{family.name} has the settings but no name for {name}"
+        # Where a tied table has several names, an untied model needs it under each.
+        tied = model.tie_embeddings or link.names[0].endswith("lm_head.weight")
+        for theirs in link.names[:1] if tied else link.names:
+            parts[theirs.replace("~", base)].append((link.third or 0, name, link))
+    for theirs, found in parts.items():
+        pieces = [link.theirs(np.asarray(weights[name])) for _, name, link in sorted(found)]
+        yield theirs, np.concatenate(pieces, axis=-1).astype(weights["embedding.table"].dtype)
+
+
+def _tokenizer_config(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, Any]:
+    """It names the general class, so that `tokenizer.json` is used as it is."""
+    roles = {name: tokenizer.role(name) for name in USUAL_NAMES}
+    names = {
+        name: tokenizer.pieces([token])[0] for name, token in roles.items() if token is not None
+    }
+    kept = ("chat_template", "clean_up_tokenization_spaces", "unk_token", "cls_token", "sep_token")
+    types = ["token_type_ids"] if model.token_types > 1 else []
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.context,
+        "model_input_names": ["input_ids", *types, "attention_mask"],
+        **names,
+        **{key: tokenizer.settings[key] for key in kept if key in tokenizer.settings},
+    }

@@ -1,0 +1,133 @@
+"""What a family of published models is: settings of our block, and a table of weight names."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from transformer_jax.errors import UserError
+from transformer_jax.models.config import ModelConfig
+
+Json = Mapping[str, Any]
+FAMILIES: dict[str, "Family"] = {}
+ACTIVATIONS = {
+    "relu": "relu",
+    "relu2": "squared_relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """Where one of our weights is in a checkpoint."""
+
+    names: tuple[str, ...]
+    """A checkpoint may use any of them. An export uses the first."""
+    transposed: bool = False
+    third: int | None = None
+    """Its place in a fused tensor of queries, keys and values."""
+    unused_rows: int = 0
+    row: bool = False
+    """A vector that is stored as a matrix of one row."""
+    optional: bool = False
+    """A constant that is all zeros in a checkpoint that leaves it out."""
+
+    def ours(self, tensor: np.ndarray) -> np.ndarray:
+        if self.third is not None:
+            tensor = np.array_split(tensor, 3, axis=-1)[self.third]
+        tensor = tensor[0] if self.row else tensor[self.unused_rows :]
+        return tensor.T if self.transposed else tensor
+
+    def theirs(self, weight: np.ndarray) -> np.ndarray:
+        """Thirds are joined by the caller."""
+        if self.unused_rows:
+            weight = np.pad(weight, ((self.unused_rows, 0), (0, 0)))
+        return weight.T if self.transposed else weight[None] if self.row else weight
+
+
+class Family:
+    """A subclass with a `name`, which is the config's `model_type`, registers itself."""
+
+    name: ClassVar[str]
+    base: ClassVar[str]
+    """What the names of the body's tensors start with, where there is a head. `~` stands for it."""
+    architectures: ClassVar[dict[str, str]]
+    """transformers' class for each task."""
+    fixed: ClassVar[dict[str, Any]]
+    """Our settings that all members share."""
+    keys: ClassVar[dict[str, tuple[str, Any]]]
+    """For each other setting, its key in `config.json` and transformers' default."""
+    only: ClassVar[dict[str, Any]] = {}
+    """Keys of `config.json` of which we support one value."""
+    modules: ClassVar[dict[str, str]]
+    """Their name for each of our modules. `#` is a layer's number, and `|` parts alternatives."""
+    ignored: ClassVar[str] = "(?!)"
+    """Tensors that transformers does not use for our tasks either."""
+    unused_positions: ClassVar[int] = 0
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FAMILIES[cls.name] = cls()
+
+    def settings(self, config: Json) -> dict[str, Any]:
+        """Our model settings for a `config.json`."""
+        for key, value in {"quantization_config": None, "pruned_heads": {}, **self.only}.items():
+            if config.get(key) not in (value, None):
+                raise self.unsupported(key, config[key])
+        found = {ours: config.get(key, default) for ours, (key, default) in self.keys.items()}
+        if "activation" in found:
+            if found["activation"] not in ACTIVATIONS:
+                raise self.unsupported(self.keys["activation"][0], found["activation"])
+            found["activation"] = ACTIVATIONS[found["activation"]]
+        found["context"] -= self.unused_positions
+        return {"scale_embeddings": False, **self.fixed, **found}
+
+    def config(self, model: ModelConfig) -> dict[str, Any]:
+        """The `config.json` nearest to our settings."""
+        values = dict(model) | {
+            "kv_heads": model.groups,
+            "head_size": model.depth,
+            "feed_forward": model.hidden,
+            "decoder_layers": model.decoder_layers or model.layers,
+            "context": model.context + self.unused_positions,
+            "activation": next(k for k, ours in ACTIVATIONS.items() if ours == model.activation),
+        }
+        return {"model_type": self.name} | {key: values[s] for s, (key, _) in self.keys.items()}
+
+    def link(self, weight: str, model: ModelConfig) -> Link | None:
+        """None if this family has no such weight."""
+        module, _, leaf = weight.rpartition(".")
+        layer = re.search(r"\d+", module)
+        theirs = self.modules.get(re.sub(r"\d+", "#", module))
+        if theirs is None or leaf not in LEAVES:
+            return None
+        theirs = theirs.replace("#", layer[0] if layer else "")
+        return Link(
+            tuple(f"{name}.{LEAVES[leaf]}" for name in theirs.split("|")),
+            transposed=leaf == "kernel",
+            unused_rows=self.unused_positions if module.endswith("stem.positions") else 0,
+        )
+
+    def unsupported(self, key: str, value: object) -> UserError:
+        return UserError(
+            f"This {self.name} model has {key}={value}, which transformer-jax does not support. "
+            "Choose a checkpoint without it."
+        )
+
+
+def blocks(stack: str, theirs: str, parts: Mapping[str, str]) -> dict[str, str]:
+    """Table entries for every block of a stack."""
+    return {f"{stack}.blocks.#.{ours}": f"{theirs}.#.{name}" for ours, name in parts.items()}
+
+
+def attention(ours: str, theirs: str, projections: str) -> dict[str, str]:
+    """Table entries for the query, key, value and output projections, named in that order."""
+    pairs = zip(("query", "key", "value", "output"), projections.split(), strict=True)
+    return {f"{ours}.{part}": f"{theirs}.{name}" for part, name in pairs}

@@ -1,0 +1,66 @@
+"""`generation_config.json` and our `decode` settings, in both directions."""
+
+from typing import Any
+
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError
+from transformer_jax.pretrained.family import Json
+
+KEYS = {
+    "beams": "num_beams",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
+    "max_new_tokens": "max_new_tokens",
+    "max_length": "max_length",
+    "min_new_tokens": "min_new_tokens",
+    "min_length": "min_length",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "forced_first_token": "forced_bos_token_id",
+    "forced_last_token": "forced_eos_token_id",
+    "end_tokens": "eos_token_id",
+    "banned_tokens": "suppress_tokens",
+}
+SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None}
+UNSUPPORTED = {
+    **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "num_beam_groups"), 1),
+    **dict.fromkeys(("num_return_sequences", "guidance_scale"), 1),
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_decoder_ids", "dola_layers")),
+    "exponential_decay_length_penalty": None,
+}
+"""With the value at which each does nothing."""
+
+
+def decode_settings(config: Json) -> dict[str, Any]:
+    given = {key: value for key, value in config.items() if value not in (None, [])}
+    wrong = [key for key, idle in UNSUPPORTED.items() if given.get(key, idle) != idle]
+    if given.get("do_sample") and given.get("num_beams", 1) > 1:
+        wrong.append("do_sample with num_beams")
+    if wrong:
+        raise UserError(
+            f"This model's generation settings use {wrong[0]}, which transformer-jax does not "
+            "support. Remove it from generation_config.json in a copy of the model's folder."
+        )
+    settings = {"early_stopping": False, "banned_tokens": ()}
+    settings |= {ours: given[key] for ours, key in KEYS.items() if key in given}
+    if "max_new_tokens" in settings:
+        settings.pop("max_length", None)
+    if given.get("do_sample"):
+        settings |= {key: given.get(key, default) for key, default in SAMPLING.items()}
+    return settings
+
+
+def generation_config(decode: DecodeConfig) -> dict[str, Any]:
+    usual = DecodeConfig(early_stopping=False)
+    config = {
+        key: v for ours, key in KEYS.items() if (v := getattr(decode, ours)) != getattr(usual, ours)
+    }
+    if decode.beams == 1:
+        config = {k: v for k, v in config.items() if k not in ("early_stopping", "length_penalty")}
+    if decode.temperature:
+        config |= {"do_sample": True, "temperature": decode.temperature}
+        config |= {"top_k": decode.top_k or 0, "top_p": decode.top_p or 1.0}
+    return {key: value for key, value in config.items() if value != ()}

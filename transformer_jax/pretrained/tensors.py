@@ -1,0 +1,89 @@
+"""Safetensors files, whole or split, read one tensor at a time. Nothing is ever unpickled."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from transformer_jax.errors import UserError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PRECISIONS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+FILE_BYTES = 4 * 10**9
+
+
+class Tensors:
+    """Names lose the prefix `base`, which checkpoints have only if they have a head."""
+
+    def __init__(self, folder: Path, name: str, base: str) -> None:
+        if (folder / SINGLE).is_file():
+            files = [SINGLE]
+        elif (folder / INDEX).is_file():
+            files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        else:
+            raise UserError(
+                f"{name} has no {SINGLE}. Weights in pickle files such as pytorch_model.bin are "
+                "never read, because that can run code. Convert them: load the model in "
+                "transformers, and call save_pretrained."
+            )
+        self._places: dict[str, tuple[Path, str]] = {}
+        kinds: Counter[str] = Counter()
+        for path in (folder / Path(file).name for file in files):
+            with _opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    modern = key.replace("Norm.gamma", "Norm.weight").replace(
+                        "Norm.beta", "Norm.bias"
+                    )
+                    self._places[modern.removeprefix(base)] = path, key
+                    kinds[file.get_slice(key).get_dtype()] += (
+                        len(file.get_slice(key).get_shape()) > 1
+                    )
+        self.precision = PRECISIONS.get(max(kinds, key=kinds.__getitem__, default=""), "float32")
+        self.names = self._places.keys()
+
+    def read(self, name: str) -> np.ndarray:
+        path, key = self._places[name]
+        with _opened(path) as file:  # Opened anew, so that pages once read are let go.
+            return np.asarray(file.get_tensor(key))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None
+
+
+def write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int = FILE_BYTES) -> None:
+    """One file, or past the limit, several and an index. Only one file's tensors are in memory."""
+    parts: list[list[str]] = []
+    waiting: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(waiting, folder / f"{len(parts)}.part", {"format": "pt"})
+        parts.append(list(waiting))
+        waiting.clear()
+
+    for name, tensor in tensors:
+        if waiting and sum(x.nbytes for x in waiting.values()) + tensor.nbytes > limit:
+            flush()
+        waiting[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
+    flush()
+    count, places = len(parts), {}
+    for number, names in enumerate(parts):
+        file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
+        (folder / f"{number}.part").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if count > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=1))

@@ -1,0 +1,64 @@
+"""A chart of classified texts: one bar a text, as long as the confidence."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformer_jax.errors import UserError
+from transformer_jax.storage import writing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_BARS = 200
+GREEN, RED, GREY = "#2e9e4f", "#d43d3d", "#8a9099"
+COLOURS = {
+    **dict.fromkeys(("positive", "pos", "1", "label_1"), GREEN),
+    **dict.fromkeys(("negative", "neg", "0", "label_0"), RED),
+    "neutral": GREY,
+}
+OTHER_COLOURS = ("#3b78b5", "#e08a1e", "#8561b3", "#2aa5b5", "#8c6146", "#c964a8")
+
+
+def check(path: str, labels: Sequence[str], bars: int) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {path} must end in .png, .svg or .pdf.")
+    if len(labels) < 2:
+        raise UserError("--plot draws the labels of a classifier, and this model is none.")
+    if not 0 < bars <= MOST_BARS:
+        raise UserError(f"--plot draws 1 to {MOST_BARS} texts. Give it that many.")
+
+
+def draw(
+    texts: Sequence[str], results: Sequence[Mapping[str, Any]], labels: Sequence[str]
+) -> "Figure":
+    from matplotlib.figure import Figure
+
+    def colour(label: str) -> str:
+        # Among more than two numbered classes, 0 and 1 are not negative and positive.
+        named = len(labels) == 2 or not label[-1].isdecimal()
+        other = OTHER_COLOURS[labels.index(label) % len(OTHER_COLOURS)]
+        return COLOURS.get(label.casefold(), other) if named else other
+
+    figure = Figure(figsize=(9, 0.9 + 0.5 * len(texts)), layout="constrained")
+    axes, places = figure.subplots(), range(len(texts))
+    bars = axes.barh(
+        places,
+        [r["score"] for r in results],
+        color=[colour(r["label"]) for r in results],
+        height=0.65,
+    )
+    notes = [f"{result['label']} {result['score']:.2f}" for result in results]
+    axes.bar_label(bars, notes, padding=4, parse_math=False)
+    # Without `parse_math`, the dollar signs of a headline would begin a formula.
+    names = [textwrap.fill(text, 48, max_lines=2, placeholder="…") for text in texts]
+    axes.set_yticks(places, names, parse_math=False)
+    axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="confidence")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def save(figure: "Figure", path: str) -> None:
+    with writing(path):
+        figure.savefig(path, dpi=120)

@@ -1,0 +1,163 @@
+"""One label for a text or a pair of texts, or as in STS-B, one number."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax.data import sources, tables
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.tables import Record
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError
+from transformer_jax.layers.dropout import Key
+from transformer_jax.tasks import encoding
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.encoding import Encoded, EncoderTask
+
+FIELDS = {2: sources.LABELLED, 3: sources.LABELLED_PAIRS}
+
+
+class Classification(EncoderTask):
+    name = "classification"
+    aliases = ("text-classification", "sentiment-analysis", "sentiment")
+    head = "classes"
+
+    @classmethod
+    def read(cls, spec: str, config: DataConfig) -> list[Record]:
+        if config.columns:
+            count = config.columns.count(",") + 1
+        else:
+            row = sources.first_row(spec, config)
+            count = next((n for n in (3, 2) if tables.known_columns(row, FIELDS[n])), len(row) or 2)
+        if count not in FIELDS:
+            raise UserError(
+                f"{spec} has {count} column(s). Name the text, or two texts, and then the label "
+                "with data.columns."
+            )
+        rows = sources.read_all(spec, config, FIELDS[count])
+        return [(*row[:-1], row[-1].strip()) for row in rows]
+
+    @classmethod
+    def texts(cls, example: Record) -> Sequence[str]:
+        return example[:-1]
+
+    @classmethod
+    def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
+        names, known = {example[-1] for example in examples}, facts.get("classes", [])
+        numbers = [_number(name) for name in names]
+        if all(map(math.isfinite, numbers)) and not all(n.is_integer() for n in numbers):
+            labels = known if len(known) == 1 else ["score"]
+        elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
+            raise UserError(
+                f"The {len(examples)} examples have {len(names)} different label(s), such as "
+                f"{min(names)[:40]!r}. Name the text and then the label with data.columns."
+            )
+        else:
+            labels = encoding.choose_labels(names, known)
+        return {"classes": labels, "pairs": len(examples[0]) == 3}
+
+    def as_row(self, example: Record) -> dict[str, Any]:
+        return dict(zip(FIELDS[len(example)], example, strict=True))
+
+    def targets(self, examples: Sequence[Record]) -> np.ndarray:
+        names = [example[-1] for example in examples]
+        if len(self.labels) > 1:
+            numbers = encoding.label_numbers(names, self.labels)
+            return np.array([numbers[name] for name in names])
+        if wrong := [name for name in names if not math.isfinite(_number(name))]:
+            raise UserError(f"This model predicts a number, and the data has {wrong[0]!r} for one.")
+        return np.array(names, np.float32)
+
+    def encode(self, examples: Sequence[Record]) -> Iterator[Encoded]:
+        rows = self.framed(dict(enumerate(map(self.texts, examples))))
+        for row, target in zip(rows, self.targets(examples), strict=True):
+            first = np.arange(np.size(row["ids"])) == 0
+            labelled = {"targets": first * target, "weights": first.astype(np.float32)}
+            yield {"inputs": row["ids"], "types": row["types"], **labelled}
+
+    def loss(
+        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        if len(self.labels) != 1:
+            return super().loss(model, batch, dropout_key, label_smoothing)
+        errors = self.logits(model, batch, dropout_key)[..., 0] - batch["targets"]
+        total = jnp.sum(batch["weights"] * errors**2)
+        return Loss(total, total, jnp.sum(batch["weights"]))
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        logits = self._logits(
+            model, mesh, {n: self._parts(n, given) for n, given in inputs.items()}
+        )
+        if len(self.labels) == 1:
+            return [{"score": float(row[0])} for row in logits]
+        chances = map(encoding.softmax, logits)
+        return [{"label": self.labels[row.argmax()], "score": float(row.max())} for row in chances]
+
+    def _logits(self, model: Any, mesh: Mesh, items: Mapping[int, Sequence[str]]) -> list[Any]:
+        return encoding.run_encoder(encoding.head_logits, model, mesh, self.framed(items))
+
+    def _parts(self, number: int, given: Any) -> Sequence[str]:
+        """A tab parts a pair, unless the model is known to take single texts."""
+        pairs = self.facts.get("pairs")
+        parts = (
+            given.split("\t", 1 if pairs is not False else 0) if isinstance(given, str) else given
+        )
+        counts = {True: (2,), False: (1,), None: (1, 2)}[pairs]
+        if not (isinstance(parts, list | tuple) and len(parts) in counts):
+            wanted = "two texts, with a tab between them" if pairs else "one text"
+            raise UserError(f"Input {number + 1} must be {wanted}.")
+        return list(map(str, parts))
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
+    ) -> tuple[Scores, Samples]:
+        logits = np.array(self._logits(model, mesh, dict(enumerate(map(self.texts, examples)))))
+        if len(self.labels) == 1:
+            scores = {"pearson": _correlation(logits[:, 0], self.targets(examples))}
+            told = [f"{value:.2f}" for value in logits[:, 0]]
+        else:
+            scores = class_scores(self.targets(examples), logits.argmax(axis=1), len(self.labels))
+            told = [self.labels[number] for number in logits.argmax(axis=1)]
+        return scores, [self.as_row(examples[i]) | {"output": told[i]} for i in some(len(told))]
+
+    def is_one(self, inputs: Any) -> bool:
+        is_pair = isinstance(inputs, tuple) and [type(part) for part in inputs] == [str, str]
+        return isinstance(inputs, str) or (is_pair and self.facts.get("pairs") is not False)
+
+    def brief(self, result: Result) -> Result:
+        return result
+
+    def show(self, given: Any, result: Result) -> str:
+        return f"{result.get('label', '')}\t{result['score']:.4f}".lstrip("\t")
+
+
+def class_scores(truth: np.ndarray, told: np.ndarray, classes: int) -> Scores:
+    """With two classes, F1 is the second one's. With more, it is the mean over those that occur."""
+    right, true, chosen = (
+        np.bincount(x, minlength=classes) for x in (truth[truth == told], truth, told)
+    )
+    f1 = 2 * right / np.maximum(true + chosen, 1)
+    count = float(len(truth))
+    spread = math.sqrt((count**2 - true @ true) * (count**2 - chosen @ chosen))
+    return {
+        "accuracy": float(right.sum() / count),
+        "f1": float(f1[1] if classes == 2 else f1[true + chosen > 0].mean()),
+        "matthews": float((right.sum() * count - true @ chosen) / spread) if spread else 0.0,
+    }
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,198 @@
+"""What the tasks on an encoder share. Their examples are few enough to keep in memory."""
+
+import abc
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax._flax import nnx
+from transformer_jax.data import corpus, holdout
+from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
+from transformer_jax.data.examples import Listed
+from transformer_jax.data.files import digest
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.errors import UserError
+from transformer_jax.hardware import Compute
+from transformer_jax.layers.dropout import Key, split
+from transformer_jax.models.batched import Input, in_batches, power_of_two
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.encoder import HeadKind, TextEncoder
+from transformer_jax.models.text import check_ids
+from transformer_jax.tasks import text
+from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData
+from transformer_jax.tasks.loss import cross_entropy
+
+log = logging.getLogger(__name__)
+
+Encoded = dict[str, Any]
+"""`inputs`, `types`, `targets` and `weights`, each with one value for each token."""
+
+
+class EncoderTask(Task):
+    body = "encoder"
+    head: ClassVar[HeadKind | None]
+    packs = True
+
+    @classmethod
+    def prepare(
+        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+    ) -> tuple[Self, TrainingData]:
+        data = setup.data
+        every = cls.read(corpus.training_place(data), data)
+        if data.test:  # A mistake in it should show now, and not after training.
+            cls.read(data.test, data)
+        if data.valid:
+            train, valid = every, cls.read(data.valid, data)
+        else:
+            train, valid = holdout.split(every, [cls.texts(e)[0] for e in every], data.holdout)
+        if known or data.tokenizer:
+            tokenizer = known.tokenizer if known else Tokenizer.load(str(data.tokenizer))
+        else:
+            texts = [part for example in train for part in cls.texts(example)]
+            tokenizer = Tokenizer(corpus.learn_from(texts, data, sum(map(len, texts))))
+        tokenizer = tokenizer.for_encoders()
+        task = cls(setup, Known(tokenizer, cls.learn(every, known.facts if known else {})))
+        log.info(
+            "%s examples to train on, and %s to validate on.", f"{len(train):,}", f"{len(valid):,}"
+        )
+        prints = text.fingerprints(digest(every), valid, tokenizer)
+        return task, TrainingData(task.batches(train, size, seed), valid, prints)
+
+    @classmethod
+    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
+        task = cls(setup, Known(text.stand_in_tokenizer(setup), {}))
+        return task, text.full_batch(setup, size, ("inputs", "types", "targets", "segments"))
+
+    @classmethod
+    @abc.abstractmethod
+    def read(cls, spec: str, config: Any) -> Sequence[Any]: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def texts(cls, example: Any) -> Sequence[str]:
+        """An example's texts. The first is never on both sides of a held-out split."""
+
+    @classmethod
+    def learn(cls, examples: Sequence[Any], facts: dict[str, Any]) -> dict[str, Any]:
+        """The task's facts, given those of the model that it starts from."""
+        return {}
+
+    @abc.abstractmethod
+    def encode(self, examples: Sequence[Any]) -> Iterable[Encoded]: ...
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.facts.get(self.head or "", []))
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> TextEncoder:
+        head = self.head, len(self.labels) or 2
+        return TextEncoder(self.setup.model, self.vocabulary, *head, compute=compute, rngs=rngs)
+
+    def batches(self, examples: Sequence[Any], size: BatchSize, seed: int = 0) -> Batches:
+        listed = Listed(list(self.encode(examples)))
+        check_ids(listed.joined["inputs"], self.vocabulary)
+        return ExampleBatches(listed, size, self.context, self.packs and self.setup.data.pack, seed)
+
+    def logits(self, model: TextEncoder, batch: Batch, dropout_key: Key) -> jax.Array:
+        """For each token. A text's class stands at its first token, so texts can be packed."""
+        keys = split(dropout_key, 2)
+        hidden = model.hidden(
+            batch["inputs"], batch["segments"], batch["types"], dropout_key=keys[0]
+        )
+        return model.logits(hidden, keys[1])
+
+    def loss(
+        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        logits = self.logits(model, batch, dropout_key)
+        return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
+
+    def work(self, batch: Batch) -> Work:
+        model = self.setup.model
+        return Work(model, len(self.labels), (Pass(model.layers, batch["inputs"].shape[1]),))
+
+    @property
+    def room(self) -> int:
+        """The tokens of one text that fit the context."""
+        return max(self.context - len(self.tokenizer.frame([])[0]), 1)
+
+    def framed(self, items: Mapping[int, Sequence[str]]) -> list[Input]:
+        """Each text or pair in its frame. The longer text gives way until they fit."""
+        encoded = iter(self.tokenizer.encode_batch(t for item in items.values() for t in item))
+        rows: list[Input] = []
+        cut = []
+        for number, item in items.items():
+            parts = [next(encoded) for _ in item]
+            room = max(self.context - len(self.tokenizer.frame(*[[]] * len(parts))[0]), len(parts))
+            if sum(map(len, parts)) > room:
+                cut.append(number + 1)
+                for part in sorted(parts, key=len):
+                    others = sum(len(other) for other in parts if other is not part)
+                    del part[max(room - others, room // len(parts)) :]
+            ids, types = self.tokenizer.frame(*parts)
+            rows.append({"ids": ids, "types": types})
+        if cut:
+            message = "%d input(s), first number %d, are cut to model.context=%d tokens."
+            log.warning(message, len(cut), cut[0], self.context)
+        return rows
+
+
+def run_encoder(
+    function: Callable[[TextEncoder, Batch], Any],
+    model: TextEncoder,
+    mesh: Mesh,
+    rows: Sequence[Input],
+) -> list[Any]:
+    """Each row's output of a jitted function of the model and a batch."""
+    for row in rows:
+        check_ids(np.array(row["ids"]), model.vocabulary)
+    widths = [min(power_of_two(np.size(row["ids"]), 16), model.config.context) for row in rows]
+    tokens = 1024 if jax.default_backend() == "cpu" else 16_384
+    return in_batches(
+        lambda batch, _: function(model, batch), mesh, rows, widths, lambda n: tokens // n
+    )
+
+
+@jax.jit
+def head_logits(model: TextEncoder, batch: Batch) -> jax.Array:
+    return sharding.constrain(model(batch["ids"], batch["real"], batch["types"]).astype("float32"))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def choose_labels(found: Iterable[str], known: Sequence[str]) -> list[str]:
+    """The starting model's labels if the data uses those, by name or number, or else its own."""
+    own = sorted(set(found), key=lambda name: (len(name) * name.isdecimal(), name))
+    numbers = {_label_number(name, known) for name in own}
+    by_name = not any(name.isdecimal() for name in own)
+    fits = None not in numbers and (by_name or len(numbers) == len(known))
+    return list(known) if fits else own
+
+
+def label_numbers(names: Iterable[str], labels: Sequence[str]) -> dict[str, int]:
+    numbers = {name: _label_number(name, labels) for name in set(names)}
+    if unknown := sorted(name for name, number in numbers.items() if number is None):
+        raise UserError(
+            f"The data has the label {unknown[0]!r}, and the model's are {', '.join(labels)}. "
+            "Use those, or their numbers from 0. If that is a header, name data.columns."
+        )
+    return {name: number or 0 for name, number in numbers.items()}
+
+
+def _label_number(name: str, labels: Sequence[str]) -> int | None:
+    if name in labels:
+        return labels.index(name)
+    folded = [label.casefold() for label in labels]
+    if name.casefold() in folded:
+        return folded.index(name.casefold())
+    # Among labels that are numbers themselves, a number is a name and never a place.
+    is_place = name.isdecimal() and not any(label.isdecimal() for label in labels)
+    return int(name) if is_place and int(name) < len(labels) else None

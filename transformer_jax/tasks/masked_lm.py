@@ -1,0 +1,116 @@
+"""Masked language modelling: pre-training an encoder, and filling in words."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax._flax import nnx
+from transformer_jax.data import sources
+from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.examples import MaskedWindows
+from transformer_jax.data.store import MemoryStore, Store
+from transformer_jax.data.tables import Record
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError
+from transformer_jax.hardware import Compute
+from transformer_jax.models.batched import Input
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.tasks.base import Batch, Result, Samples, Scores, texts_of
+from transformer_jax.tasks.encoding import run_encoder
+from transformer_jax.tasks.text import CorpusTask, perplexity
+
+GAP = re.compile(r"\[MASK\]|<mask>")
+CANDIDATES = 5
+
+
+class MaskedLanguageModelling(CorpusTask):
+    name = "masked-lm"
+    aliases = ("fill-mask", "masked-language-model")
+    body = "encoder"
+    fields = sources.DOCUMENTS
+
+    @classmethod
+    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.for_encoders()
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> TextEncoder:
+        return TextEncoder(self.setup.model, self.vocabulary, "words", compute=compute, rngs=rngs)
+
+    def work(self, batch: Batch) -> Work:
+        model, length = self.setup.model, batch["inputs"].shape[1]
+        return Work(model, self.vocabulary + model.width, (Pass(model.layers, length),))
+
+    def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
+        return self._batches(text.train, size, seed)
+
+    def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
+        return self._batches(MemoryStore(examples, self.tokenizer), size, 0)
+
+    def _batches(self, store: Store, size: BatchSize, seed: int) -> Batches:
+        windows = MaskedWindows(store, self.tokenizer, self.context, seed)
+        return ExampleBatches(windows, size, self.context, self.setup.data.pack, seed)
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        """Each gap is told by itself, from the text around it, with the other gaps still open."""
+        texts = texts_of(inputs)
+        rows = [row for number in inputs for row in self._rows(number, inputs[number])]
+        found = iter(run_encoder(_likeliest, model, mesh, rows))
+        results = []
+        for text in texts:
+            filled, *rest = GAP.split(text)
+            gaps = [list(map(self._candidate, *next(found))) for _ in rest]
+            for candidates, part in zip(gaps, rest, strict=True):
+                filled += candidates[0]["token"] + part
+            results.append({"text": filled, "candidates": gaps})
+        return results
+
+    def _candidate(self, chance: float, token: int) -> dict[str, Any]:
+        word = self.tokenizer.decode([token]).strip().removeprefix("##")
+        return {"token": word, "score": float(chance)}
+
+    def _rows(self, number: int, text: str) -> list[Input]:
+        *parts, last = GAP.split(text)
+        mask, frame = self.tokenizer.role("mask_token"), self.tokenizer.frame
+        if not parts or mask is None:
+            raise UserError(f"Input {number + 1} has no gap to fill. Mark one with [MASK].")
+        ids, places = [], []
+        # The space before a gap belongs to the token that fills it.
+        for part in self.tokenizer.encode_batch(part.removesuffix(" ") for part in parts):
+            ids += [*part, mask]
+            places.append(len(ids) - 1)
+        ids += self.tokenizer.encode(last)
+        room = max(self.context - len(frame([])[0]), 1)
+        starts = (max(min(place - room // 2, len(ids) - room), 0) for place in places)
+        return [
+            {"ids": frame(ids[start : start + room])[0], "place": len(frame.before) + place - start}
+            for start, place in zip(starts, places, strict=True)
+        ]
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
+    ) -> tuple[Scores, Samples]:
+        return {"perplexity": perplexity(loss)}, []
+
+    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Record]) -> Samples:
+        starts = [text[:300].split()[:20] for (text,) in examples[:10]]
+        texts = [" ".join([*w[: len(w) // 2], "[MASK]", *w[len(w) // 2 + 1 :]]) for w in starts]
+        results = self.predict(model, mesh, dict(enumerate(texts)), self.setup.decode)
+        return [{"text": t, "output": r["text"]} for t, r in zip(texts, results, strict=True)]
+
+
+@jax.jit
+def _likeliest(model: TextEncoder, batch: Batch) -> Any:
+    hidden = model.hidden(batch["ids"], batch["real"])
+    at_gaps = jnp.take_along_axis(hidden, batch["place"][:, None, None], axis=1)[:, 0]
+    best = jax.lax.top_k(jax.nn.softmax(model.logits(at_gaps)), CANDIDATES)
+    return jax.tree.map(sharding.constrain, tuple(best))
