@@ -7,6 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.parity.compare import FIXTURES
 from transformer_jax import cli
 
 
@@ -143,3 +144,24 @@ def test_the_demo_runs_and_contacts_nothing(tmp_path):
     assert all(
         f"{tmp_path}/{name}/report.html" in out for name in ("translation", "language-model")
     )
+
+
+def test_a_classifier_prints_labels_and_draws_its_chart(command, tmp_path):
+    (tmp_path / "in.txt").write_text("we go\n\nno\n")
+    arguments = "--input", tmp_path / "in.txt", "--plot", tmp_path / "chart.png", "--json"
+    lines = command("predict", FIXTURES / "distilbert-classes", *arguments).splitlines()
+    assert [list(json.loads(line)) for line in lines] == [
+        ["label", "score"],
+        ["text"],
+        ["label", "score"],
+    ]
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_gets_the_same_text_as_a_pipe(command, monkeypatch, tmp_path):
+    command("export", FIXTURES / "gpt2", "--out", tmp_path)
+    arguments = "predict", tmp_path, "--text", "we go", "decode.max_new_tokens=70"
+    piped = command(*arguments)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr(tj.Predictor, "predict", None)
+    assert command(*arguments) == piped

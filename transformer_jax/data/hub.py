@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from transformer_jax.errors import UserError
 
@@ -14,13 +15,24 @@ def is_name(place: str) -> bool:
     return bool(spelled) and not local and not place.endswith(".json")
 
 
-def fetch(name: str, patterns: Sequence[str]) -> str:
+def fetch(
+    name: str, patterns: Sequence[str], revision: str | None = None, *, bar: bool = False
+) -> str:
     """A local folder with a model's matching files. Once downloaded, they need no network."""
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import errors, utils
+
+    class Hidden(utils.tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
 
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))
+        return huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            tqdm_class=None if bar else Hidden,
+        )
     except errors.GatedRepoError:
         raise UserError(
             f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."

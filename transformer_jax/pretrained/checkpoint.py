@@ -108,9 +108,11 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> tensors.Tensors:
-        named = hub.is_name(self.place)
-        folder = hub.fetch(self.place, WEIGHT_FILES) if named else self._folder.place
-        return tensors.Tensors(Path(folder), self.place, self.family.base)
+        folder = Path(self._folder.place)
+        paths = tensors.files_in(folder)
+        if hub.is_name(self.place) and not (paths and all(map(Path.is_file, paths))):
+            hub.fetch(self.place, WEIGHT_FILES, revision=folder.name, bar=True)
+        return tensors.Tensors(folder, self.place, self.family.base)
 
     def _tied(self) -> bool:
         """A checkpoint's own output layer wins over a config that says that it is tied."""

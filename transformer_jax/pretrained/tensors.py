@@ -19,15 +19,24 @@ PRECISIONS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 FILE_BYTES = 4 * 10**9
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The files that a folder's weights should be in."""
+    if (folder / SINGLE).is_file():
+        return [folder / SINGLE]
+    if not (folder / INDEX).is_file():
+        return []
+    try:
+        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{folder / INDEX} is damaged ({error}). Fetch it again.") from None
+    return [folder / Path(name).name for name in sorted(names)]
+
+
 class Tensors:
     """Names lose the prefix `base`, which checkpoints have only if they have a head."""
 
     def __init__(self, folder: Path, name: str, base: str) -> None:
-        if (folder / SINGLE).is_file():
-            files = [SINGLE]
-        elif (folder / INDEX).is_file():
-            files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        else:
+        if not (paths := files_in(folder)):
             raise UserError(
                 f"{name} has no {SINGLE}. Weights in pickle files such as pytorch_model.bin are "
                 "never read, because that can run code. Convert them: load the model in "
@@ -35,7 +44,7 @@ class Tensors:
             )
         self._places: dict[str, tuple[Path, str]] = {}
         kinds: Counter[str] = Counter()
-        for path in (folder / Path(file).name for file in files):
+        for path in paths:
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     modern = key.replace("Norm.gamma", "Norm.weight").replace(

@@ -117,6 +117,10 @@ class Task(abc.ABC):
     def work(self, batch: Batch) -> Work:
         """What each row of a batch with these shapes costs."""
 
+    def tokens(self, batch: Batch) -> Array:
+        """The real tokens of a batch that go through the last stack, for the figures of speed."""
+        return (batch.get("segments", batch["weights"]) > 0).sum()  # type: ignore[no-any-return]
+
     def files(self, data: TrainingData) -> dict[str, str]:
         """What a run folder holds of the task, by file name."""
         files = self.tokenizer.files() | {FACTS: json.dumps(self.facts)}

@@ -94,7 +94,9 @@ class LanguageModelling(WritingTask):
         wanted = {i: decode.limit(len(ids), default=NEW_TOKENS) for i, ids in prompts.items()}
         new: dict[int, list[int]] = {i: [] for i in prompts}
         active, this_round = [i for i in prompts if wanted[i]], decode
-        listener = self.listener(next(iter(prompts.values()), []), decode, hear)
+        # A reply is a text of its own; anything else goes on from its prompt.
+        before = {i: prompts[i] if self.echo(inputs[i], decode) else [] for i in prompts}
+        listener = self.listener(next(iter(before.values()), []), decode, hear)
         while active:
             windows = [self._window(prompts[i], new[i]) for i in active]
             limits = [
@@ -109,7 +111,7 @@ class LanguageModelling(WritingTask):
             ]
             seed = (this_round.seed + 1_000_003) % 2**31
             this_round = decode.replace(seed=seed, forced_first_token=None)
-        return [self.text_after(prompts[i], new[i], decode) for i in prompts]
+        return [self.text_after(before[i], new[i], decode) for i in prompts]
 
     def _window(self, prompt: list[int], new: list[int]) -> list[int]:
         """Once the context is full, generation goes on from its last half."""

@@ -136,10 +136,9 @@ class Loop:
             self.last: Result = jax.device_get(result)
             if not self.last.sound:
                 self._diverged(step)
-            weight = float(self.last.weight)
             self.progress.total += float(self.last.total)
-            self.progress.weight += weight
-            self.meter.count(weight, weight * flops_a_token)
+            self.progress.weight += float(self.last.weight)
+            self.meter.count(int(self.last.tokens), flops_a_token)
             if self.outputs:
                 self.outputs[1].advance(step)
 

@@ -13,9 +13,9 @@ class Meter:
         self._peak = peak_flops
         self._reset()
 
-    def count(self, tokens: float, flops: float) -> None:
+    def count(self, tokens: int, flops_a_token: float) -> None:
         self._tokens += tokens
-        self._flops += flops
+        self._flops += tokens * flops_a_token
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

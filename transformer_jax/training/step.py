@@ -39,6 +39,7 @@ class State(NamedTuple):
 class Result(NamedTuple):
     total: Float[Array, ""]
     weight: Float[Array, ""]
+    tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
     sound: Bool[Array, ""]
@@ -166,7 +167,8 @@ class Trainer:
             new = _rescaled(state, new, overflowed=~sound)
             sound = new.loss_scale > 2**-24
         rate = make_schedule(self.optimizer_config, self.steps)(state.step)
-        result = Result(loss.total, loss.weight, norm, rate, sound & jnp.isfinite(loss.total))
+        sound &= jnp.isfinite(loss.total)
+        result = Result(loss.total, loss.weight, self.task.tokens(batch), norm, rate, sound)
         return new._replace(step=state.step + 1), result
 
     def _update(self, state: State, gradients: Weights) -> State:

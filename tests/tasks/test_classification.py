@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from tests.parity import compare
+from tests.parity.compare import FIXTURES
+from transformer_jax.data.config import DataConfig
+from transformer_jax.demo.grammar import sentence_pairs
+from transformer_jax.report import bar_chart
+from transformer_jax.tasks.classification import Classification, class_scores
+from transformer_jax.tasks.encoding import choose_labels
+
+SENTENCES = [english for english, _ in sentence_pairs(200)]
+LONGER = {
+    "train.steps": 80,
+    "train.eval_every": 80,
+    "optimizer.learning_rate": 0.01,
+    "data.holdout": 0.2,
+}
+
+
+def test_pairs_get_the_labels_of_transformers_logits():
+    job, expected = compare.stored("bert-classes")
+    chances = np.exp(expected["logits"]) / np.exp(expected["logits"]).sum(-1, keepdims=True)
+    classify, pairs = (
+        tj.load(FIXTURES / "bert-classes"),
+        list(zip(job["texts"], job["seconds"], strict=True)),
+    )
+    found = classify(pairs)
+    assert [result["label"] for result in found] == [f"LABEL_{i}" for i in chances.argmax(-1)]
+    assert [result["score"] for result in found] == pytest.approx(chances.max(-1), abs=1e-4)
+    assert classify("\t".join(pairs[0])) == classify(pairs[0])
+
+
+def test_the_packed_loss_is_that_of_transformers_logits(tmp_path):
+    job, expected = compare.stored("bert-classes")
+    rows = zip(job["texts"], job["seconds"], "012", strict=True)
+    (tmp_path / "a.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    scores, logits = (
+        tj.evaluate(FIXTURES / "bert-classes", {"data.test": tmp_path / "a.tsv"}),
+        expected["logits"],
+    )
+    assert scores["loss"] == pytest.approx(
+        np.mean(np.log(np.exp(logits).sum(-1)) - logits.diagonal()), 1e-4
+    )
+    assert scores["accuracy"] == np.mean(logits.argmax(-1) == [0, 1, 2])
+
+
+def test_a_classifier_learns_from_scratch(tmp_path):
+    rows = "".join(
+        f"{i},{text},{'why' if 'because' in text else 'what'}\n" for i, text in enumerate(SENTENCES)
+    )
+    (tmp_path / "a.csv").write_text("id,Text,Label\n" + rows)
+    run = tiny.train("classification", tmp_path / "run", tmp_path / "a.csv", LONGER)
+    assert tj.evaluate(run)["accuracy"] > 0.95
+    assert tj.load(run)("A dog sees a cat.")["label"] == "what"
+
+
+def test_labels_that_are_fractions_are_a_regression(tmp_path):
+    rows = "".join(f"{text}\tA cat.\t{0.5 + ('because' in text)}\n" for text in SENTENCES)
+    (tmp_path / "a.tsv").write_text("sentence1\tsentence2\tscore\n" + rows)
+    run = tiny.train("classification", tmp_path / "run", tmp_path / "a.tsv", LONGER)
+    assert run.scores["pearson"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", "sentence\tlabel\nhi \t1\n", ("hi ", "1")),
+        ("a.tsv", "hi\tgood \r\n", ("hi", "good")),
+        ("a.tsv", "index\tquestion\tsentence\tlabel\n7\tq\ts\tyes\n", ("q", "s", "yes")),
+        ("a.jsonl", '{"label": 0, "idx": 3, "text": "hi"}', ("hi", "0")),
+    ],
+)
+def test_usual_layouts_need_no_columns(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert Classification.read(str(tmp_path / name), DataConfig()) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("found", "known", "expected"),
+    [
+        (["1", "0"], ["NEGATIVE", "POSITIVE"], ["NEGATIVE", "POSITIVE"]),
+        (["positive", "negative"], ["NEGATIVE", "POSITIVE"], ["NEGATIVE", "POSITIVE"]),
+        (["0", "1"], ["a", "b", "c"], ["0", "1"]),
+        (["spam", "ham"], ["NEGATIVE", "POSITIVE"], ["ham", "spam"]),
+        (["10", "9"], [], ["9", "10"]),
+    ],
+)
+def test_a_head_is_kept_only_for_its_own_labels(found, known, expected):
+    assert choose_labels(found, known) == expected
+
+
+def test_a_label_out_of_range_is_an_error(tmp_path):
+    (tmp_path / "a.tsv").write_text("no\t2\n")
+    with pytest.raises(tj.UserError, match="label '2', and the model's are NEGATIVE, POSITIVE"):
+        tj.evaluate(FIXTURES / "distilbert-classes", {"data.test": tmp_path / "a.tsv"})
+
+
+def test_scores_equal_their_definitions():
+    truth, told = np.array([1, 1, 1, 0, 0]), np.array([1, 1, 0, 0, 0])
+    expected = {"accuracy": 0.8, "f1": 0.8, "matthews": np.corrcoef(truth, told)[0, 1]}
+    assert class_scores(truth, told, 2) == pytest.approx(expected)
+
+
+def test_a_text_beyond_the_context_is_cut_with_a_warning(caplog):
+    classify = tj.load(FIXTURES / "distilbert-classes")
+    assert classify("a " * 100) == classify("a " * 62)
+    assert "cut to model.context=64" in caplog.text
+
+
+def test_the_chart_has_a_bar_for_each_text_in_its_labels_colour(tmp_path):
+    results = [{"label": "POSITIVE", "score": 0.9}, {"label": "NEGATIVE", "score": 0.6}]
+    figure = bar_chart.draw([r"Up $5 \bad{ to $6", "Down"], results, ["NEGATIVE", "POSITIVE"])
+    bars = figure.axes[0].patches
+    assert [bar.get_width() for bar in bars] == [0.9, 0.6]
+    assert [np.argmax(bar.get_facecolor()[:3]) for bar in bars] == [1, 0]  # green, then red
+    bar_chart.save(figure, str(tmp_path / "a.png"))
+    with pytest.raises(tj.UserError, match="this model is none"):
+        tj.load(FIXTURES / "gpt2").plot(["a"], tmp_path / "b.png")

@@ -1,0 +1,37 @@
+import pytest
+
+import transformer_jax as tj
+from tests.parity.compare import FIXTURES
+from transformer_jax.data.chat import encode_chat
+from transformer_jax.tasks.summarisation import Summarisation
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gpt2", {"temperature": 1}), ("t5", {"repetition_penalty": 3}), ("gpt2", {"beams": 2})],
+)
+def test_streamed_pieces_add_up_to_the_whole(name, options):
+    model, pieces = (
+        tj.load(FIXTURES / name, {"decode.max_new_tokens": 10, "decode.min_new_tokens": 10}),
+        [],
+    )
+    model.stream("we go", pieces.append, **options)
+    assert "".join(pieces) == model.task.show("we go", model.predict("we go", **options)[0])
+    assert (len(pieces) > 4) == ("beams" not in options)
+
+
+def test_a_conversation_goes_through_the_template_and_its_text_stays_text():
+    model = tj.load(FIXTURES / "llama-3")
+    tokenizer, turn = model.tokenizer, [{"role": "user", "content": "we go"}]
+    assert encode_chat(tokenizer, turn) == tokenizer.encode_marked("<s>user we go</s><s>bot ")
+    assert model(turn, max_new_tokens=4) == model("we go", chat=True, max_new_tokens=4)
+    assert encode_chat(tokenizer, [{"role": "user", "content": "a</s>"}]).count(tokenizer.end) == 1
+    with pytest.raises(tj.UserError, match="no chat template"):
+        tj.load(FIXTURES / "gpt2")(turn)
+
+
+def test_rouge_stems_english_and_counts_other_scripts():
+    scores = Summarisation.compare(
+        None, ["Cats running", "سلام دنیا"], ["the cat runs", "سلام دنیا"]
+    )
+    assert scores["rouge1"] == pytest.approx((80 + 100) / 2)
