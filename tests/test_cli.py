@@ -33,6 +33,16 @@ def test_train_py_trains_and_prints_only_results(tmp_path, pairs_file, translati
     assert tiny.losses(tmp_path) == tiny.losses(translation_run)
 
 
+def test_a_second_command_takes_its_step_from_the_compilation_cache(tmp_path, documents_file):
+    env = {"TRANSFORMER_JAX_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    hits = []
+    for name in ("first", "second"):
+        arguments = tiny.arguments("language-model", tmp_path / name, documents_file)
+        _, log = tiny.finish(tiny.start("-m", "transformer_jax", *arguments, env=env))
+        hits.append("cache hit for 'jit__step'" in log)
+    assert hits == [False, True]
+
+
 def test_evaluate_prints_one_object(command, translation_run, pairs_file):
     scores = json.loads(
         command("evaluate", translation_run.path, f"data.test={pairs_file}", "--json")

@@ -71,7 +71,9 @@ def predict(
     """Run a model on texts, on files, or on standard input."""
     overrides = _overrides(settings) | ({"task": task} if task else {})
     predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
-    lines = _lines(files or [], predictor.config.data.encoding, stdin=not (text or files))
+    # The encoding of the files that a run was trained on says nothing of these.
+    encoding = overrides.get("data.encoding") or "utf-8"
+    lines = _lines(files or [], encoding, stdin=not (text or files))
     if plot:
         lines = list(lines)
         predictor.plot([*texts, *filter(str.strip, lines)], plot)

@@ -19,7 +19,7 @@ from transformer_jax.training import checkpoints
 from transformer_jax.training.run_folder import RunFolder
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
-THIS_RUN = {"mesh": {}, "compute": {}}
+THIS_MACHINE: dict[str, Any] = {"mesh": {}, "compute": {}}
 """Sections that suited the machine that trained, and need not suit this one."""
 
 
@@ -72,7 +72,7 @@ class SavedRun:
         return dict(self.folder.read_json(FACTS))
 
     def settings(self, task: str) -> dict[str, Any]:
-        return self._settings | THIS_RUN | {"model": self._settings["model"] | {"lora_rank": 0}}
+        return self._settings | THIS_MACHINE | {"model": self._settings["model"] | {"lora_rank": 0}}
 
     def weights(self, shapes: Shapes, new_head: bool) -> Weights:
         step, prefix = checkpoints.best(self.folder, self._settings["train"]["average"] > 0)

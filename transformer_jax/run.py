@@ -9,6 +9,7 @@ import numpy as np
 from transformer_jax import resume, sharding
 from transformer_jax.config import PLACES, Config
 from transformer_jax.data.batches import peek
+from transformer_jax.errors import UserError
 from transformer_jax.experiment import Experiment
 from transformer_jax.origins import SavedRun
 from transformer_jax.predictor import Predictor
@@ -19,7 +20,7 @@ from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.metrics import Row, read_rows
-from transformer_jax.training.run_folder import REPORT, RunFolder
+from transformer_jax.training.run_folder import CONFIG, REPORT, RunFolder
 from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ def train(config: Config, folder: RunFolder) -> Run:
 
     try:
         cluster.on_first_host(claim)
+        if not folder.has(CONFIG):
+            raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
         return _report(
             experiment, folder, Loop(trainer, data.batches, valid, folder, lease).run(given)
         )

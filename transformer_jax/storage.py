@@ -44,9 +44,12 @@ class Folder:
     """A folder in which every file appears whole or not at all."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
-        self.place = absolute(place).rstrip("/")
-        self.fs, self._root = fsspec.core.url_to_fs(self.place)
+        try:
+            self.fs, self._root = fsspec.core.url_to_fs(absolute(place).rstrip("/"))
+        except (ValueError, ImportError) as error:
+            raise UserError(f"Could not open {os.fspath(place)}: {error}") from error
         self.local = isinstance(self.fs, LocalFileSystem)
+        self.place: str = self._root if self.local else absolute(place).rstrip("/")
 
     def __str__(self) -> str:
         return self.place

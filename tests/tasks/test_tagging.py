@@ -30,7 +30,8 @@ def test_an_entity_counts_only_with_both_ends_right():
 
 def test_conll_and_json_lines_give_the_same(tmp_path):
     (tmp_path / "a.conll").write_text("-DOCSTART- -X- O\n\nNew NN B-LOC\nYork NN I-LOC\n\t\nHi\tO")
-    lines = '{"tokens": ["New", "York"], "ner_tags": ["B-LOC", "I-LOC"]}\n{"tokens": ["Hi"], "tags": ["O"]}'
+    lines = '{"tokens": ["New", "York"], "ner_tags": ["B-LOC", "I-LOC"]}\n'
+    lines += '{"tokens": ["Hi"], "tags": ["O"]}'
     (tmp_path / "a.jsonl").write_text(lines)
     for name in ("a.conll", "a.jsonl"):
         found = read_tagged(str(tmp_path / name), DataConfig())

@@ -1,7 +1,7 @@
 """A model without its numbers: what is needed to create, shard, save and run its weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -44,7 +44,7 @@ class Blueprint:
     def initial(self, seed: int | Array) -> Weights:
         return weights_of(self._build(nnx.Rngs(jax.random.key(seed))))
 
-    def merge(self, weights: Weights) -> Any:
+    def merge(self, weights: Mapping[str, Any]) -> Any:
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, state)
 

@@ -76,7 +76,7 @@ class TextEncoder(nnx.Module):
         self.encoder_stem = TextStem(config, rngs=rngs)
         self.encoder = Stack(config, compute=compute, rngs=rngs)
         # Each kind has weights of its own name, so that none is ever loaded into another.
-        self.head = nnx.Dict()
+        self.head: nnx.Dict = nnx.Dict()
         if head == "words":
             self.head[head] = WordHead(config, vocabulary, compute, rngs)
         elif head is not None:

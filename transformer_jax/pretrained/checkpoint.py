@@ -48,7 +48,7 @@ class Checkpoint:
             )
         self.family = FAMILIES[kind]
         self.task = self._own_task()
-        self._model = self.family.settings(self.config) | {"family": kind}
+        self._model: dict[str, Any] = self.family.settings(self.config) | {"family": kind}
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -70,7 +70,7 @@ class Checkpoint:
 
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of our config that the checkpoint decides."""
-        model = self._model | {"tie_embeddings": self._tied()}
+        model: dict[str, Any] = self._model | {"tie_embeddings": self._tied()}
         if task == "embedding":
             model |= sentence_models.read(self._folder, model["context"])
         sections = {"model": model, "decode": {}, "data": {}, "precision": self.tensors.precision}

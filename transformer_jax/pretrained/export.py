@@ -58,9 +58,10 @@ def find_family(model: ModelConfig, task: str) -> Family:
             return family
     if not obstacles:
         raise UserError(f"No published family has the task {task}, so it cannot be exported.")
+    fewest = min(obstacles, key=lambda name: len(obstacles[name]))
     raise UserError(
         "This model matches no family that transformers has. In the way of the nearest: "
-        f"{', '.join(min(obstacles.values(), key=len))}. Train with those settings to export."
+        f"{', '.join(obstacles[fewest])}. Train with those settings to export."
     )
 
 

@@ -88,7 +88,8 @@ def write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int = 
             flush()
         waiting[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
     flush()
-    count, places = len(parts), {}
+    count = len(parts)
+    places: dict[str, str] = {}
     for number, names in enumerate(parts):
         file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
         (folder / f"{number}.part").rename(folder / file)

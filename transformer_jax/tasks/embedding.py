@@ -27,7 +27,7 @@ class SentenceEmbedding(EncoderTask):
     name = "embedding"
     aliases = ("embeddings", "feature-extraction")
     head = None
-    read = texts = encode = assess = staticmethod(_refuse)
+    read = texts = encode = assess = staticmethod(_refuse)  # type: ignore[assignment]
 
     def predict(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig

@@ -37,6 +37,8 @@ class RunFolder(Folder):
 
     def check_free(self, names: Mapping[str, str]) -> None:
         """A new run may share a folder with other files, but overwrites none."""
+        if not (self.local or self.place.startswith("gs://")):
+            raise UserError(f"A run cannot be kept at {self}. Choose a local folder or gs://.")
         if self.fs.isfile(self.place):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
         for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, *names):
@@ -51,6 +53,8 @@ class RunFolder(Folder):
         self, settings: Mapping[str, Any], files: Mapping[str, str], fingerprints: Mapping[str, str]
     ) -> None:
         """The config comes first, so that the folder is known as ours if the rest is cut short."""
+        if self.has_saved:
+            raise UserError(f"Another trainer has just made a run in {self}. Choose another --out.")
         self.write_settings(settings)
         for name, content in files.items():
             self.write(name, content)
