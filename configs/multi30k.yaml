@@ -9,3 +9,6 @@ model:
   dropout: 0.05
 train:
   epochs: 5
+  average: 0
+optimizer:
+  weight_decay: 0

@@ -11,14 +11,16 @@ model:
   qk_norm: true
   activation: squared_relu
   zero_outputs: true
-  dropout: 0.1
+  dropout: 0.15
 train:
   batch_tokens: 2560
   label_smoothing: 0.1
+  average: 0.97  # A small corpus has its best loss while the rate is still high.
 optimizer:
   name: muon
   learning_rate: 0.006
   muon_ratio: 2.5
+  weight_decay: 0.1
   warmup: 50
 decode:
   beams: 4

@@ -95,8 +95,13 @@ class Folder:
                 raise
 
     def write(self, name: str, content: str | bytes) -> None:
-        with self.create(name) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+        data = content.encode() if isinstance(content, str) else content
+        if self.local:
+            with self.create(name) as file:
+                file.write(data)
+        else:
+            with writing(self / name):
+                self.fs.pipe_file(self.path(name), data)  # An upload appears whole.
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, ensure_ascii=False))

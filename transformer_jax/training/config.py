@@ -8,13 +8,13 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
 
 USUAL_STEPS = 4000
-MOST_EPOCHS = 15
+MOST_EPOCHS = 20
 
 
 class TrainConfig(Settings):
     steps: Count | None = None
     epochs: Positive | None = None
-    """With neither, whole passes that make about 4,000 steps: at least 1 and at most 15."""
+    """With neither, whole passes that make about 4,000 steps: at least 1 and at most 20."""
     seed: Whole = 0
     batch_size: Count | None = None
     """Examples in a batch, over all devices."""
