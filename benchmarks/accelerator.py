@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.measure import PEERS, machine, measure
 
-SYNTHETIC = {"data.train": "synthetic", "data.holdout": 0.01, "train.accumulate": 1}
+SYNTHETIC = {"data.train": "synthetic", "train.accumulate": 1}
 SMALL = {"model.layers": 1, "model.width": 128, "model.heads": 2, "model.context": 128}
 SMALL |= {"data.vocabulary": 512, "decode.max_new_tokens": 8}
 

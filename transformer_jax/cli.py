@@ -3,6 +3,7 @@
 Each command imports what it needs, so that `--help` does not wait for JAX.
 """
 
+import io
 import itertools
 import json
 import os
@@ -180,6 +181,8 @@ def _print(text: str) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Results are data, whatever the locale.
     try:
         app(arguments, prog_name="transformer-jax")
     except UserError as error:

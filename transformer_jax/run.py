@@ -25,7 +25,8 @@ from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
-REPORTED_EXAMPLES = 2000
+REPORTED_EXAMPLES = 100, 2000
+"""A report scores one example for each step, within these bounds, so it never dwarfs the run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,9 @@ def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Ru
     merged = config.overridden({"model.lora_rank": 0})
     task = type(experiment.task)(merged, Known(experiment.tokenizer, experiment.task.facts))
     best = Predictor(merged, task, SavedRun(folder))
-    examples = experiment.data.valid[:REPORTED_EXAMPLES]
+    valid = experiment.data.valid
+    count = min(np.clip(progress.step, *REPORTED_EXAMPLES), len(valid))
+    examples = [valid[i * len(valid) // count] for i in range(count)]
     loss = progress.best_loss
     if loss is None:  # It was stopped before any validation, and then shortened.
         loss = best.mean_loss(examples)[0]

@@ -42,6 +42,8 @@ def read(spec, fields=PAIRS, **settings):
         ("a.tsv", TSV.encode("utf-16"), {"encoding": "utf-16"}),
         ("a.tsv", " EN \tde\n" + TSV, {"columns": "en,de"}),
         ("a.tsv", '1\tسلام\t"Hi, you\n2\tTschüß\tBye\n', {"columns": "2,1"}),
+        ("a.tsv", TSV.replace("\n", "\r"), {}),
+        ("a.csv", 'sep=;\nMy pairs;\n\nen; de\n"""Hi, you"; سلام\nBye; "Tschüß"\n', {}),
         ("a.tsv.gz", gzip.compress(TSV.encode()), {}),
         ("a.tsv.bz2", bz2.compress(TSV.encode()), {}),
         ("a.tsv.xz", lzma.compress(TSV.encode()), {}),

@@ -39,7 +39,7 @@ def _conll(file: File, encoding: str, columns: list[str] | None) -> Iterator[Tag
         raise UserError(f"{file.name} has no header. Give data.columns as numbers, such as 0,3.")
     word, tag = map(int, columns or ("0", "-1"))
     rows: list[tuple[str, str]] = []
-    for number, line in enumerate([*files.without_line_feeds(file.lines(encoding)), ""], 1):
+    for number, line in enumerate([*files.without_line_feeds(file.table_lines(encoding)), ""], 1):
         if not line.strip(" \t") or line.startswith("-DOCSTART-"):
             if rows:
                 yield Tagged(*zip(*rows, strict=True))
@@ -55,7 +55,7 @@ def _conll(file: File, encoding: str, columns: list[str] | None) -> Iterator[Tag
 
 
 def _tagged_objects(file: File, encoding: str, columns: list[str] | None) -> Iterator[Tagged]:
-    for number, item in tables.json_lines(file.lines(encoding), file.name):
+    for number, item in tables.json_lines(file.table_lines(encoding), file.name):
         keys = columns or ["tokens", "ner_tags" if "ner_tags" in item else "tags"]
         words, tags = (item.get(key) for key in keys)
         if not (isinstance(words, list) and isinstance(tags, list) and 0 < len(words) == len(tags)):
@@ -81,7 +81,7 @@ def read_questions(spec: str, config: DataConfig) -> list[Question]:
 
 
 def _question_objects(file: File, encoding: str) -> list[dict[str, Any]]:
-    lines = list(file.lines(encoding))
+    lines = list(file.table_lines(encoding))
     try:
         paragraphs = [p for part in json.loads("".join(lines))["data"] for p in part["paragraphs"]]
         return [{"context": p["context"], **asked} for p in paragraphs for asked in p["qas"]]

@@ -65,12 +65,13 @@ def prepare(
     surveys = _each(host, len(shards), lambda i: _survey(cache, shards[i]))
     column = {key: [survey[key] for survey in surveys] for key in _EMPTY_SURVEY}
     sources.report_size(place, sum(column["records"]), sum(column["skipped"]))
+    share = synthetic.HOLDOUT if place == "synthetic" else config.holdout
     if valid:
         rules = [Holdout()] * len(shards)
     elif fields == sources.DOCUMENTS:
-        rules = holdout.by_tail(column["characters"], config.holdout)
+        rules = holdout.by_tail(column["characters"], share)
     else:
-        rules = holdout.by_source(column["lowest"], sum(column["records"]), config.holdout)
+        rules = holdout.by_source(column["lowest"], sum(column["records"]), share)
     contents = [
         digest(content, rule.below, rule.after)
         for content, rule in zip(column["digest"], rules, strict=True)

@@ -58,6 +58,11 @@ class File:
                 f"Could not read {self.name}: {error}. Check that it is whole and readable."
             ) from error
 
+    def table_lines(self, encoding: str) -> Iterator[str]:
+        """As `lines`, but a file without any line feed ends its rows with CR, as on old Macs."""
+        for number, line in enumerate(self.lines(encoding)):
+            yield from [line] if number or "\n" in line else io.StringIO(line, newline=None)
+
     def _check_one_member(self) -> None:
         with self.fs.open(self.path, "rb") as stream:
             if len(members := zipfile.ZipFile(stream).namelist()) != 1:

@@ -1,5 +1,7 @@
 """Turns a `data.*` setting into shards, each a stream of records."""
 
+import contextlib
+import csv
 import dataclasses
 import functools
 import itertools
@@ -85,12 +87,14 @@ def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Recor
 def first_row(spec: str, config: DataConfig) -> list[str]:
     """The first file's header or first cells, from which a task can tell what it is given."""
     file = files.find_all(spec)[0]
-    lines = (line for line in file.lines(config.encoding) if line.strip())
+    lines = (line for line in file.table_lines(config.encoding) if line.strip())
     if file.suffix in JSON_NAMES:
         return next((list(item) for _, item in tables.json_lines(lines, file.name)), [])
-    first = next(lines, "").removesuffix("\n")
-    cells = first.split(tables.delimiter(first) if file.suffix == ".csv" else "\t")
-    return [cell.strip('"') for cell in cells]
+    if file.suffix != ".csv":
+        return next((line.split("\t") for line in files.without_line_feeds(lines)), [])
+    with contextlib.suppress(csv.Error):  # Reading the file names the line.
+        return next(filter(None, tables.csv_rows(lines, 2)), [])
+    return []
 
 
 def holds_pairs(config: DataConfig) -> bool:
@@ -117,7 +121,7 @@ def _one_file(file: File, encoding: str, columns: list[str] | None, fields: Sequ
     if fields == DOCUMENTS and file.suffix not in (TABLE_NAMES if columns else TABLES):
         return Shard(stamp, lambda: _pieces(file.lines(encoding)), running=True)
     read = TABLES.get(file.suffix, tables.read_tsv)
-    return Shard(stamp, lambda: read(file.lines(encoding), file.name, columns, fields))
+    return Shard(stamp, lambda: read(file.table_lines(encoding), file.name, columns, fields))
 
 
 def _pieces(lines: Iterable[str]) -> Iterator[Record]:

@@ -9,6 +9,7 @@ from transformer_jax.data.tables import Record
 
 VOCABULARY = 32_000
 TOKENS = 2**20
+HOLDOUT = 0.001
 SENTENCE = 31
 """With its end token, a side of a pair has 32 tokens."""
 

@@ -41,8 +41,21 @@ def known_columns(header: Sequence[str], usual: Sequence[str]) -> list[str] | No
     return next((names for names in options if titles.issuperset(names)), None)
 
 
-def delimiter(header: str) -> str:
-    return max(",;\t|", key=header.count)
+def csv_rows(lines: Iterable[str], columns: int) -> Any:
+    """A `csv.reader` at the header, which tells the delimiter. A title above it has too few cells."""
+    lines = iter(lines)
+    top = list(itertools.islice(lines, 10))
+
+    def delimiter(line: str) -> str:
+        return max(",;\t|", key=line.count)
+
+    def is_header(line: str) -> bool:
+        return sum(bool(cell.strip()) for cell in line.split(delimiter(line))) >= min(columns, 2)
+
+    first = next((i for i, line in enumerate(top) if is_header(line)), 0)
+    how: dict[str, Any] = {"delimiter": delimiter("".join(top[first : first + 1]))}
+    rest = itertools.chain(["\n"] * first, top[first:], lines)  # so that line numbers stay true
+    return csv.reader(rest, skipinitialspace=True, strict=True, **how)
 
 
 def parse_columns(setting: str | None, usual: Sequence[str]) -> list[str] | None:
@@ -73,11 +86,7 @@ def read_tsv(
 def read_csv(
     lines: Iterable[str], name: str, columns: list[str] | None, usual: Sequence[str]
 ) -> Iterator[Record]:
-    """The first row is the header, which also tells the delimiter."""
-    ahead, lines = itertools.tee(lines)
-    first = next((line for line in ahead if line.strip()), "")
-    del ahead  # It would keep every later line in memory.
-    reader = csv.reader(lines, delimiter=delimiter(first), strict=True)
+    reader = csv_rows(lines, len(usual))
 
     def checked(rows: Iterator[Row], header: list[str]) -> Iterator[Row]:
         for number, cells in rows:

@@ -62,7 +62,8 @@ class Translation(WritingTask):
         return source, frame
 
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
-        return self._batches(text.train, size, seed, self.trains_on_cut_pairs)
+        cut = self.trains_on_cut_pairs or self.setup.data.train == "synthetic"
+        return self._batches(text.train, size, seed, cut)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
         return self._batches(MemoryStore(examples, self.tokenizer), size, 0, cut=True)
