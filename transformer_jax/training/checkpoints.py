@@ -6,6 +6,7 @@ as one makes it impossible for the latest and the best to disagree after a crash
 
 import contextlib
 import dataclasses
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -61,6 +62,12 @@ class _LateWrites:
             self.previous(report)
 
 
+def _not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains."""
+    failed = record.exc_info and isinstance(record.exc_info[1], OSError | ValueError)
+    return not (failed and "orbax" in record.pathname)
+
+
 class Saver:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._keep = folder, _LatestAndBest()
@@ -71,6 +78,7 @@ class Saver:
         )
         if not isinstance(sys.unraisablehook, _LateWrites):
             sys.unraisablehook = _LateWrites(sys.unraisablehook)
+        logging.getLogger("absl").addFilter(_not_a_failed_write)
         with self._reporting():
             self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
 
@@ -101,7 +109,7 @@ class Saver:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = str(error).split(" [source locations")[0]
+            cause = str(error).split(" [")[0].rpartition('": ')[2]
             raise UserError(
                 f"Could not save a checkpoint in {self._folder}: {cause}. Earlier checkpoints are "
                 "unharmed. Free some space there, then run the same command to resume."

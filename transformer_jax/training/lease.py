@@ -55,6 +55,9 @@ class Lease:
                     file.write(json.dumps(self._holder).encode())
             except FileExistsError:
                 raise self._taken() from None
+            except OSError:
+                self._folder.remove(NAME)
+                raise
         self._heart.start()
 
     def check(self) -> None:
