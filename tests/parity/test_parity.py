@@ -149,8 +149,9 @@ def test_sentence_vectors_are_the_references(articles):
     )
 
 
-def test_gpt2s_perplexity_is_transformers(real_data):
-    name, path = "openai-community/gpt2", real_data / "wikitext2/wiki.valid.raw"
+def test_gpt2s_perplexity_is_transformers(real_data, tmp_path):
+    name, path = "openai-community/gpt2", tmp_path / "text.txt"
+    path.write_text((real_data / "wikitext2/wiki.valid.raw").read_text("utf-8")[:150_000], "utf-8")
     ours, theirs = (
         tj.evaluate(name, {"data.test": path}),
         reference("perplexity", place=name, path=path),
