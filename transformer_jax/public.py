@@ -7,20 +7,24 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.generate import generate
 from transformer_jax.errors import UserError
 from transformer_jax.experiment import Experiment
+from transformer_jax.layers.alignment import BahdanauAttention, LuongAttention
 from transformer_jax.layers.attention import MultiHeadAttention
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.dot_product import scaled_dot_product_attention
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.masks import Mask, causal_mask, padding_mask, segment_mask
+from transformer_jax.layers.mechanisms.custom import register_attention
 from transformer_jax.layers.norms import LayerNorm, RMSNorm
 from transformer_jax.layers.positions import (
     LearnedPositions,
+    alibi,
     rotary_positions,
     sinusoidal_positions,
 )
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.parts import Decoder, DecoderBlock, Encoder, EncoderBlock
+from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder, LanguageModel
 from transformer_jax.planning import plan
 from transformer_jax.predictor import Predictor
@@ -39,9 +43,11 @@ __all__ = [  # noqa: RUF022
     "MeshConfig", "make_mesh", "shard_batch",
     # Models
     "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
+    "RecurrentEncoderDecoder",
     # Layers
     "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
-    "Block", "EncoderBlock", "DecoderBlock",
+    "Block", "EncoderBlock", "DecoderBlock", "BahdanauAttention", "LuongAttention",
+    "register_attention",
     "Mask", "causal_mask", "padding_mask", "segment_mask",
-    "sinusoidal_positions", "rotary_positions", "LearnedPositions",
+    "sinusoidal_positions", "rotary_positions", "LearnedPositions", "alibi",
 ]  # fmt: skip

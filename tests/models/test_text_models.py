@@ -7,7 +7,7 @@ import transformer_jax as tj
 from tests import tiny
 from transformer_jax.hardware import Compute
 
-POSITIONS = ["none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal"]
+POSITIONS = ["none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"]
 VARIANTS = [
     {"positions": "sinusoidal", "norm": "layer", "norm_place": "post", "attention_bias": True},
     {"positions": "learned", "tie_embeddings": False, "kv_heads": 1},

@@ -19,10 +19,10 @@ from transformer_jax.decoding.rules import Rules, Scores
 from transformer_jax.decoding.sampling import Generated, Sampler, State
 from transformer_jax.errors import UserError
 from transformer_jax.models.batched import in_batches, power_of_two
-from transformer_jax.models.stack import Cache
-from transformer_jax.models.text import EncoderDecoder, LanguageModel, check_ids
+from transformer_jax.models.text import check_ids
 
-Model = EncoderDecoder | LanguageModel
+Model = Any
+"""It has `config`, `vocabulary`, `has_encoder`, `prefill` and `step`, as those of `models/` do."""
 Listener = Callable[[int], None]
 CACHE_BYTES = 2**29
 """A batch is halved until its cache takes no more than this on each device."""
@@ -42,7 +42,7 @@ def generate(
     """
     config = DecodeConfig().updated(**options)
     check_ids(ids, model.vocabulary)
-    width = 1 if isinstance(model, EncoderDecoder) else ids.shape[1]
+    width = 1 if model.has_encoder else ids.shape[1]
     room = model.config.context + 1 - width
     size = config.limit(1, default=room)
     if size < 1 or (model.config.positions == "learned" and config.limit(width, room) > room):
@@ -52,7 +52,7 @@ def generate(
         )
     real = jnp.ones(ids.shape, jnp.int32) if real is None else real
     limits = jnp.full(len(ids), size)
-    if config.max_length and not isinstance(model, EncoderDecoder):
+    if config.max_length and not model.has_encoder:
         limits = jnp.minimum(limits, config.max_length - (real != 0).sum(axis=1))
     batch = {"ids": ids, "real": real, "limits": limits, "numbers": jnp.arange(len(ids))}
     return _search(_Job.of(model, batch, config, start, size))
@@ -123,16 +123,16 @@ class _Job:
         method = config.replace(seed=0, max_new_tokens=None, max_length=None, chat=False)
         return cls(model, batch, config.seed, method, start, size)
 
-    def prefill(self) -> tuple[Scores, Cache]:
+    def prefill(self) -> tuple[Scores, Any]:
         ids, real = self.batch["ids"], self.batch["real"]
-        if isinstance(self.model, EncoderDecoder):
+        if self.model.has_encoder:
             return self.model.prefill(ids, real, self.size, self.start)
         return self.model.prefill(ids, real, self.size)
 
     @property
     def rules(self) -> Rules:
         ids, real = self.batch["ids"], self.batch["real"] != 0
-        if isinstance(self.model, EncoderDecoder):
+        if self.model.has_encoder:
             prompts = jnp.full((len(ids), 1), self.start)
         else:
             prompts = jnp.take_along_axis(jnp.where(real, ids, -1), jnp.argsort(real), axis=1)

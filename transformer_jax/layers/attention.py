@@ -1,54 +1,24 @@
 """Multi-head attention, for self- and cross-attention alike."""
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers import kernels
+from transformer_jax.layers import kernels, probe
 from transformer_jax.layers.dropout import Key
+from transformer_jax.layers.layout import Layout
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.masks import Mask
+from transformer_jax.layers.mechanisms.full import FULL, KeysValues, Mechanism
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.layers.positions import Rotary
 from transformer_jax.sharding import constrain, divisors
 
 Vectors = Float[Array, "batch length width"]
-
-
-class KeysValues(NamedTuple):
-    """Projected keys and values. Heads come before places, as a step of decoding reads them."""
-
-    keys: Float[Array, "batch groups length depth"]
-    values: Float[Array, "batch groups length depth"]
-
-    def write(self, new: "KeysValues", index: Array | int) -> "KeysValues":
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=2)
-        return KeysValues(put(self.keys, new.keys), put(self.values, new.values))
-
-
-class Layout(NamedTuple):
-    """What attention must know of where the tokens stand. All layers of a stack share one."""
-
-    mask: Mask = Mask()
-    rotary: Rotary | None = None
-    bias: Float[Array, "#batch heads queries keys"] | None = None
-
-    @classmethod
-    def of(
-        cls, mask: Mask | Array | None, rotary: Rotary | None = None, bias: Array | None = None
-    ) -> "Layout":
-        """The mask may be an array that broadcasts to [batch, heads, queries, keys], with 0 to
-        block. It is then a bias, since only a description can be kept from becoming a square.
-        """
-        if mask is None or isinstance(mask, Mask):
-            return cls(mask or Mask(), rotary, bias)
-        return cls(Mask(), rotary, jnp.where(mask != 0, 0.0 if bias is None else bias, -jnp.inf))
 
 
 class MultiHeadAttention(nnx.Module):
@@ -67,6 +37,7 @@ class MultiHeadAttention(nnx.Module):
         scale: float | None = None,
         dropout: float = 0.0,
         zero_output: bool = False,
+        mechanism: Mechanism = FULL,
         compute: Compute = DEFAULT,
     ) -> None:
         """`bias` is for all projections, or for the query, key, value and output in turn."""
@@ -85,7 +56,7 @@ class MultiHeadAttention(nnx.Module):
         self.key_norm = RMSNorm(depth) if qk_norm else None
         self.scale = depth**-0.5 if scale is None else scale
         self.dropout = dropout
-        self.compute = compute
+        self.mechanism, self.compute = mechanism, compute
 
     def __call__(
         self,
@@ -112,45 +83,44 @@ class MultiHeadAttention(nnx.Module):
         bias: Float[Array, "#batch heads queries keys"] | None = None,
     ) -> Float[Array, "batch heads queries keys"]:
         """How much each query attends to each key."""
-        memory = self.project(query if key is None else key, rotary=rotary)
+        keys = self._heads(self.key(query if key is None else key), self.key_norm, rotary)
         layout = Layout.of(mask, rotary, bias)
-        return kernels.dense(*self._operands(query, memory, layout, None))[1]
+        queries, scoring = self._ask(query, layout, None)
+        return self.mechanism.weights(queries, keys, scoring, layout)
 
-    def mix(
-        self, x: Vectors, layout: Layout, past: KeysValues | None, dropout_key: Key
-    ) -> tuple[Vectors, KeysValues]:
-        """Self-attention as a block's mixer. It also returns all keys and values so far."""
+    def mix(self, x: Vectors, layout: Layout, past: Any, dropout_key: Key) -> tuple[Vectors, Any]:
+        """Self-attention as a block's mixer. In decoding, it also returns the mechanism's state."""
         memory = self.project(x, rotary=layout.rotary)
-        if past is not None:
-            assert layout.mask.offset is not None
-            memory = past.write(memory, layout.mask.offset)
-        return self.read(x, memory, layout, dropout_key), memory
+        if past is None:
+            state = (
+                None if layout.room is None else self.mechanism.remember(*memory.heads(), layout)
+            )
+            return self.read(x, memory, layout, dropout_key), state
+        queries, scoring = self._ask(x, layout, None)
+        heads, state = self.mechanism.step(queries, *memory.heads(), past, scoring, layout)
+        return self.output(heads.reshape(*x.shape[:2], -1)), state
 
     def project(
         self, key: Vectors, value: Vectors | None = None, rotary: Rotary | None = None
     ) -> KeysValues:
         keys = self._heads(self.key(key), self.key_norm, rotary)
-        values = self._heads(self.value(key if value is None else value))
-        return KeysValues(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        return KeysValues.of(keys, self._heads(self.value(key if value is None else value)))
 
     def read(self, query: Vectors, memory: KeysValues, layout: Layout, dropout_key: Key) -> Vectors:
-        heads = kernels.attend(*self._operands(query, memory, layout, dropout_key))
+        (queries, scoring), (keys, values) = self._ask(query, layout, dropout_key), memory.heads()
+        probe.record(self, lambda: self.mechanism.weights(queries, keys, scoring, layout))
+        heads = self.mechanism.attend(queries, keys, values, scoring, layout)
         return self.output(heads.reshape(*query.shape[:2], -1))
 
-    def _operands(
-        self, query: Vectors, memory: KeysValues, layout: Layout, dropout_key: Key
-    ) -> tuple[kernels.Heads, kernels.Heads, kernels.Heads, kernels.Scoring]:
-        queries = self._heads(self.query(query), self.query_norm, layout.rotary)
-        bias = layout.bias
-        if bias is not None:
-            if bias.ndim == 3:  # [batch, queries, keys], the same for every head
-                bias = bias[:, None]
-            shape = 1, queries.shape[2], queries.shape[1], memory.keys.shape[2]
-            bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, shape))
+    def _ask(
+        self, query: Vectors, layout: Layout, dropout_key: Key
+    ) -> tuple[kernels.Heads, kernels.Scoring]:
+        if layout.bias is not None and self.mechanism != FULL:
+            raise UserError("Only full attention takes a bias, or an array as a mask. Give a Mask.")
         scoring = kernels.Scoring(
-            self.scale, layout.mask, bias, self.dropout, dropout_key, self.compute
+            self.scale, layout.mask, None, self.dropout, dropout_key, self.compute
         )
-        return queries, memory.keys.swapaxes(1, 2), memory.values.swapaxes(1, 2), scoring
+        return self._heads(self.query(query), self.query_norm, layout.rotary), scoring
 
     def _heads(
         self, x: Vectors, norm: RMSNorm | None = None, rotary: Rotary | None = None

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from transformer_jax._flax import nnx
-from transformer_jax.layers.attention import KeysValues, Layout, MultiHeadAttention, Vectors
+from transformer_jax.layers.attention import MultiHeadAttention, Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.layout import Layout
 from transformer_jax.layers.masks import Mask
+from transformer_jax.layers.mechanisms.full import KeysValues
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
 
@@ -37,13 +39,14 @@ class Block(nnx.Module):
         norm: Callable[[], RMSNorm],
         cross_attention: MultiHeadAttention | None = None,
         pre_norm: bool = True,
+        residual: bool = True,
         dropout: float = 0.0,
     ) -> None:
         self.mixer, self.mixer_norm = mixer, norm()
         self.cross_attention = cross_attention
         self.cross_attention_norm = None if cross_attention is None else norm()
         self.feed_forward, self.feed_forward_norm = feed_forward, norm()
-        self.pre_norm = pre_norm
+        self.pre_norm, self.residual = pre_norm, residual
         self.dropout = dropout
 
     def run(
@@ -91,5 +94,6 @@ class Block(nnx.Module):
         return norm(x) if self.pre_norm else x
 
     def _leave(self, x: Vectors, y: Vectors, norm: RMSNorm, key: Key) -> Vectors:
-        x = constrain(x + dropout(y, self.dropout, key), "batch")
+        y = dropout(y, self.dropout, key)
+        x = constrain(x + y if self.residual else y.astype(x.dtype), "batch")
         return x if self.pre_norm else norm(x)

@@ -33,13 +33,13 @@ def scaled_dot_product_attention(
     scores = product("...qd,...kd->...qk", query, key, compute) * scale
     if bias is not None:
         scores += bias
-    weights = _softmax(scores, None if mask is None else jnp.asarray(mask) != 0)
+    weights = masked_softmax(scores, None if mask is None else jnp.asarray(mask) != 0)
     kept = dropout(weights, dropout_rate, dropout_key)
     return product("...qk,...kd->...qd", kept, value, compute), weights
 
 
 @jax.custom_jvp
-def _softmax(scores: Float[Array, "*batch keys"], allowed: Array | None) -> Array:
+def masked_softmax(scores: Float[Array, "*batch keys"], allowed: Array | None) -> Array:
     lowest = jnp.finfo(scores.dtype).min
     if allowed is not None:
         scores = jnp.where(allowed, scores, -jnp.inf)
@@ -48,10 +48,10 @@ def _softmax(scores: Float[Array, "*batch keys"], allowed: Array | None) -> Arra
     return powers * (1 / jnp.maximum(jnp.sum(powers, axis=-1, keepdims=True), 1))
 
 
-@_softmax.defjvp
+@masked_softmax.defjvp
 def _softmax_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """dw = w (ds - Σ w ds) needs the weights alone, and is 0 wherever they are."""
-    weights, change = _softmax(*primals), tangents[0]
+    weights, change = masked_softmax(*primals), tangents[0]
     return weights, weights * (change - jnp.sum(weights * change, axis=-1, keepdims=True))

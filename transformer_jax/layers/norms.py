@@ -33,4 +33,14 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
 
 
-NORMS = {"layer": LayerNorm, "rms": RMSNorm}
+class NoNorm(RMSNorm):
+    """Leaves its input as it is, to show what a norm is for."""
+
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return x.astype(jnp.float32)
+
+
+NORMS: dict[str, type[RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm, "none": NoNorm}

@@ -93,6 +93,17 @@ def stretched(
     return np.asarray(rates * (kept + (1 - kept) / factor), np.float32)
 
 
+def alibi(ahead: Int[Array, "*shape"], heads: int) -> Float[Array, "*shape heads"]:
+    """ALiBi (Press et al., 2022): each head's scores fall with distance, at a slope of its own.
+
+    With n heads, a power of two, the slopes are 2^(-8/n), 2^(-16/n) and so on. Further heads take
+    every other slope of the next power of two.
+    """
+    n = 2 ** (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5])
+    return -jnp.abs(ahead)[..., None] * (2 ** (-8 * steps / n)).astype(np.float32)
+
+
 class RelativePositions(nnx.Module):
     """T5's learned bias on each head's scores, by the distance from query to key.
 
@@ -105,12 +116,9 @@ class RelativePositions(nnx.Module):
         self.table = weight(uniform(rngs, (buckets, heads), 0.02), (None, "heads"))
         self.reach, self.causal = reach, causal
 
-    def __call__(
-        self, queries: Int[Array, "#batch queries"], keys: Int[Array, "#batch keys"]
-    ) -> Float[Array, "#batch heads queries keys"]:
-        ahead = jnp.clip(keys[:, None, :] - queries[:, :, None], -self.reach, self.reach)
+    def __call__(self, ahead: Int[Array, "*shape"]) -> Float[Array, "*shape heads"]:
         by_distance = self.table[...][self._buckets()].astype(jnp.float32)
-        return by_distance[ahead + self.reach].transpose(0, 3, 1, 2)
+        return by_distance[jnp.clip(ahead, -self.reach, self.reach) + self.reach]
 
     def _buckets(self) -> Int[np.ndarray, "distances"]:
         ahead = np.arange(-self.reach, self.reach + 1)

@@ -4,12 +4,20 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, suggest
 from transformer_jax.layers.attention import check_heads
 from transformer_jax.layers.feed_forward import Activation
+from transformer_jax.layers.mechanisms.compressed import Compressed
+from transformer_jax.layers.mechanisms.custom import BUILT_IN, REGISTERED
+from transformer_jax.layers.mechanisms.full import FULL, Mechanism
+from transformer_jax.layers.mechanisms.linear import LinearAttention
+from transformer_jax.layers.mechanisms.window import Window
+from transformer_jax.layers.recurrent import CellKind
 from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
 
-Positions = Literal["none", "sinusoidal", "learned", "relative", "rotary", "rotary+sinusoidal"]
+Positions = Literal[
+    "none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"
+]
 Layers = Annotated[int, pydantic.Field(ge=1, le=1000)]
 
 
@@ -37,6 +45,21 @@ class ModelConfig(Settings):
     context: Count = 256
     """The most tokens in a sequence."""
 
+    recurrent: CellKind | None = None
+    """Makes a translator of recurrent cells, in place of a Transformer."""
+    alignment: Literal["none", "bahdanau", "dot", "general", "concat"] = "bahdanau"
+    """A recurrent model's attention. The last three are Luong's."""
+
+    attention: str = "full"
+    """Self-attention: full, window, longformer, linear, compressed, or a registered function's
+    name. Several, as in `window,full`, take turns from layer to layer."""
+    window: Count = 128
+    """In a window, a token reads those that are fewer than this many places away."""
+    global_tokens: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
+    """In longformer, the first tokens of each text, which read all others and are read by all."""
+    compression: Annotated[int, pydantic.Field(ge=2, le=64)] = 4
+    """In compressed attention, the tokens that share one key and value."""
+
     positions: Positions = "rotary"
     rotary_base: Positive = 10_000.0
     rotary_factor: Positive = 1.0
@@ -48,9 +71,11 @@ class ModelConfig(Settings):
     token_types: Whole = 0
     """Learned vectors that tell the texts of a pair apart."""
     embedding_norm: bool = False
-    norm: Literal["layer", "rms"] = "rms"
+    norm: Literal["layer", "rms", "none"] = "rms"
     norm_place: Literal["pre", "post"] = "pre"
     norm_epsilon: Positive = 1e-5
+    residual: bool = True
+    """Each part of a block adds to its input. Turn it off to see why it should."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, which keeps high learning rates stable."""
     scale_scores: bool = True
@@ -92,8 +117,59 @@ class ModelConfig(Settings):
     def hidden(self) -> int:
         return self.feed_forward or 4 * self.width
 
+    def mechanisms(self, layers: int) -> list[Mechanism]:
+        """The self-attention of each layer of a stack."""
+        known = {
+            "full": FULL,
+            "window": Window(self.window),
+            "longformer": Window(self.window, self.global_tokens),
+            "linear": LinearAttention(),
+            "compressed": Compressed(self.compression),
+            **REGISTERED,
+        }
+        names = self.attention.split(",")
+        return [known[names[layer % len(names)]] for layer in range(layers)]
+
+    @pydantic.field_validator("attention", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> str:
+        names = value if isinstance(value, list | tuple) else str(value).split(",")
+        return ",".join(str(name).strip() for name in names)
+
+    @pydantic.model_validator(mode="after")
+    def _attention_is_possible(self) -> Self:
+        names, known = self.attention.split(","), [*BUILT_IN, *REGISTERED]
+        if len(names) > max(self.layers, self.decoder_layers or 0):
+            raise UserError(f"model.attention={self.attention} names more than model.layers has.")
+        for name in names:
+            if name not in known:
+                raise UserError(
+                    f"There is no model.attention={name}. {suggest(name, known)} A function of "
+                    "your own must first pass through register_attention."
+                )
+            touches_scores = self.positions in ("alibi", "relative") or (
+                self.dropout and self.attention_dropout
+            )
+            if touches_scores and (name == "linear" or name in REGISTERED):
+                raise UserError(
+                    f"model.attention={name} has no scores that a bias or dropout could reach. "
+                    "Choose other model.positions, and set model.attention_dropout=0."
+                )
+        return self
+
     @pydantic.model_validator(mode="after")
     def _possible(self) -> Self:
+        if self.recurrent:
+            if self.width % 2 or self.lora_rank or self.attention != "full":
+                raise UserError(
+                    "model.recurrent needs an even model.width, and has no model.lora_rank or "
+                    "model.attention. Its attention is model.alignment."
+                )
+            return self
+        if self.zero_outputs and not self.residual:
+            raise UserError(
+                "With model.residual=false nothing would pass. Set model.zero_outputs=false."
+            )
         check_heads(self.width, self.heads, self.groups, self.head_size)
         if "rotary" in self.positions and self.depth % 2:
             raise UserError(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
+from transformer_jax.layers.recurrent import GATES
 from transformer_jax.models.config import ModelConfig
 
 
@@ -41,7 +42,8 @@ class Work:
         for layers, length, source in self.passes:
             uses = length * (queries + keys + feed_forward)
             uses += length * queries + source * keys if source else 0
-            total += layers * (6 * uses + 12 * c.heads * c.depth * length * (length + source))
+            read = sum(mechanism.span(length) + source for mechanism in c.mechanisms(layers))
+            total += 6 * layers * uses + 12 * c.heads * c.depth * length * read
         return total
 
     def activation_bytes(self, compute: Compute, tensor: int) -> int:
@@ -58,3 +60,19 @@ class Work:
             layer = (attentions + 1) * (4 + size) * c.width + (size * split + scores) // tensor
             total += length * (layers * 4 * c.width + layer if compute.remat else layers * layer)
         return total
+
+
+class RecurrentWork(Work):
+    def flops(self) -> int:
+        c, (encoder, decoder) = self.config, self.passes
+        gates = GATES[c.recurrent or ""]
+        matrices = encoder.length * encoder.layers * 1.5 * gates
+        matrices += decoder.length * ((2 * decoder.layers + 1) * gates + 2)
+        reading = 0 if c.alignment == "none" else 2 * decoder.source
+        return int(6 * c.width * (matrices * c.width + decoder.length * (reading + self.outputs)))
+
+    def activation_bytes(self, compute: Compute, tensor: int) -> int:
+        """About a dozen vectors a cell, and for additive scores, one for each pair of tokens."""
+        additive = self.config.alignment in ("bahdanau", "concat")
+        vectors = sum(own.length * (12 * own.layers + additive * own.source) for own in self.passes)
+        return 4 * self.config.width * vectors

@@ -9,17 +9,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from transformer_jax._flax import nnx
+from transformer_jax.errors import UserError
 from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.attention import KeysValues, Layout, MultiHeadAttention, Vectors
+from transformer_jax.layers import probe
+from transformer_jax.layers.attention import MultiHeadAttention, Vectors
 from transformer_jax.layers.block import Block, Memory
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.layout import Layout
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.masks import Mask, segment_mask
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import (
     RelativePositions,
     Rotary,
+    alibi,
     frequencies,
     positions_in,
     stretched,
@@ -35,7 +39,8 @@ Segments = Int[Array, "batch length"] | None
 class Cache:
     """All that a decoder keeps between steps: a value that is passed in and returned."""
 
-    layers: list[KeysValues]
+    layers: list[Any]
+    """The state of each layer's mechanism."""
     real: Int[Array, "batch size"]
     """1 at the places that hold a token, or will."""
     index: Int[Array, ""]
@@ -53,7 +58,7 @@ class Cache:
 
 
 def block_parts(
-    config: ModelConfig, cross: bool, compute: Compute, rngs: nnx.Rngs
+    config: ModelConfig, cross: bool, compute: Compute, rngs: nnx.Rngs, layer: int = 0
 ) -> dict[str, Any]:
     """The arguments of `Block` for a config."""
     attention = functools.partial(
@@ -71,7 +76,7 @@ def block_parts(
         rngs=rngs,
     )
     return {
-        "mixer": attention(),
+        "mixer": attention(mechanism=config.mechanisms(layer + 1)[layer]),
         "cross_attention": attention() if cross else None,
         "feed_forward": FeedForward(
             config.width,
@@ -85,6 +90,7 @@ def block_parts(
         ),
         "norm": functools.partial(NORMS[config.norm], config.width, config.norm_epsilon),
         "pre_norm": config.norm_place == "pre",
+        "residual": config.residual,
         "dropout": config.dropout,
     }
 
@@ -103,9 +109,11 @@ class Stack(nnx.Module):
         cross: bool = False,
         compute: Compute = DEFAULT,
     ) -> None:
+        if config.recurrent:
+            raise UserError("model.recurrent is for the task translation. Leave it out.")
         layers = (cross and config.decoder_layers) or config.layers
         self.blocks = nnx.List(
-            [Block(**block_parts(config, cross, compute, rngs)) for _ in range(layers)]
+            [Block(**block_parts(config, cross, compute, rngs, i)) for i in range(layers)]
         )
         norm = NORMS[config.norm](config.width, config.norm_epsilon)
         self.norm = norm if config.norm_place == "pre" else None
@@ -135,16 +143,23 @@ class Stack(nnx.Module):
             memory = None if encoded is None else Memory(block.remember(encoded), cross_mask)
             return block.run(x, layout, memory, dropout_key=key)[0]
 
-        if self.compute.remat:
+        if self.compute.remat and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
         x = x.astype(jnp.float32)
-        if self.compute.scan:
+        if self.compute.scan and not probe.is_on():
+            # Where kinds of attention take turns, each pass of the loop is one round of them.
+            count, period = len(self.blocks), self.config.attention.count(",") + 1
+            period = count if count % period else period
 
-            def layer(x: Vectors, part: tuple[Block, Array]) -> tuple[Vectors, None]:
-                key = None if dropout_key is None else fold(dropout_key, part[1])
-                return run(part[0], x, key), None
+            def layers(x: Vectors, part: tuple[list[Block], Array]) -> tuple[Vectors, None]:
+                for i, block in enumerate(part[0]):
+                    x = run(
+                        block, x, None if dropout_key is None else fold(dropout_key, part[1] + i)
+                    )
+                return x, None
 
-            x, _ = jax.lax.scan(layer, x, (self._stacked(), jnp.arange(len(self.blocks))))
+            stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
+            x, _ = jax.lax.scan(layers, x, (stacked, jnp.arange(0, count, period)))
         else:
             for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
                 x = run(block, x, key)
@@ -159,14 +174,16 @@ class Stack(nnx.Module):
         encoded_real: Segments = None,
     ) -> tuple[Vectors, Cache]:
         """The full pass over prompts, and their cache with room for further tokens."""
-        layout = self._layout(segment_mask(real, causal=True), positions_in(real))
+        layout = self._layout(segment_mask(real, causal=True), positions_in(real))._replace(
+            room=room
+        )
         memories = None
         if encoded is not None:
             mask = Mask(key_segments=encoded_real, offset=jnp.int32(0))
             memories = [Memory(block.remember(encoded), mask) for block in self.blocks]
         x, layers = self._decode(x, layout, memories, [None] * len(self.blocks))
         return x, Cache(
-            jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 0), (0, room), (0, 0))), layers),
+            layers,
             jnp.pad(real, ((0, 0), (0, room)), constant_values=1),
             jnp.int32(x.shape[1]),
             real.sum(axis=1),
@@ -176,13 +193,13 @@ class Stack(nnx.Module):
     def step(self, x: Vectors, cache: Cache) -> tuple[Vectors, Cache]:
         """One more token for each row."""
         mask = Mask(causal=True, key_segments=cache.real, offset=cache.index)
-        layout = self._layout(mask, cache.position[:, None])
+        layout = self._layout(mask, cache.position[:, None])._replace(position=cache.position)
         x, layers = self._decode(x, layout, cache.memories, cache.layers)
         return x, Cache(layers, cache.real, cache.index + 1, cache.position + 1, cache.memories)
 
     def _decode(
         self, x: Vectors, layout: Layout, memories: list[Memory] | None, pasts: list[Any]
-    ) -> tuple[Vectors, list[KeysValues]]:
+    ) -> tuple[Vectors, list[Any]]:
         layers = []
         for index, (block, past) in enumerate(zip(self.blocks, pasts, strict=True)):
             x, state = block.run(x, layout, memories[index] if memories else None, past)
@@ -192,10 +209,9 @@ class Stack(nnx.Module):
     def _layout(self, mask: Mask, positions: Int[Array, "#batch length"]) -> Layout:
         config = self.config
         if self.relative is not None:
-            if mask.offset is None or mask.key_segments is None:
-                places = jnp.arange(positions.shape[1])[None]  # Distances are the same in each row.
-                return Layout(mask, bias=self.relative(places, places))
-            return Layout(mask, bias=self.relative(positions, mask.key_segments.cumsum(axis=1) - 1))
+            return Layout(mask, by_distance=self.relative)
+        if config.positions == "alibi":
+            return Layout(mask, by_distance=functools.partial(alibi, heads=config.heads))
         if "rotary" not in config.positions:
             return Layout(mask)
         rates = frequencies(config.depth, config.rotary_base)
@@ -205,7 +221,7 @@ class Stack(nnx.Module):
     def _finish(self, x: Vectors) -> Vectors:
         return x if self.norm is None else self.norm(x)
 
-    def _stacked(self) -> Block:
+    def _stacked(self, blocks: list[Block]) -> Block:
         """One block whose weights have a leading axis of layers.
 
         Weights are stored layer by layer and stacked only here, so that checkpoints are the same
@@ -218,4 +234,4 @@ class Stack(nnx.Module):
             stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])
             return weights[0].replace(constrain(stacked, None, *weights[0].axes))
 
-        return jax.tree.map(stack, *self.blocks, is_leaf=lambda x: isinstance(x, nnx.Param))
+        return jax.tree.map(stack, *blocks, is_leaf=lambda x: isinstance(x, nnx.Param))

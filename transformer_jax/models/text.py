@@ -1,5 +1,7 @@
 """Models of text: a stem that turns ids into vectors, stacks, and a head that gives logits."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,6 +125,8 @@ class Generator(nnx.Module):
 class LanguageModel(Generator):
     """A decoder alone. Segments mark padding with 0, and number the examples packed in a row."""
 
+    has_encoder: ClassVar[bool] = False
+
     def __init__(
         self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
     ) -> None:
@@ -143,6 +147,8 @@ class LanguageModel(Generator):
 
 class EncoderDecoder(Generator):
     """The Transformer of 2017. Source and target share their token vectors."""
+
+    has_encoder: ClassVar[bool] = True
 
     def __init__(
         self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT

@@ -24,6 +24,7 @@ from transformer_jax.storage import TEMPORARY, writing
 NO_MATTER = (
     *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),
     *("pooling", "unit_embeddings"),
+    *("alignment", "window", "global_tokens", "compression"),  # What uses these is in the way.
     "tie_embeddings",  # Any family can store an output layer of its own.
 )
 

@@ -22,7 +22,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Pass, RecurrentWork, Work
+from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks.base import Batch, Samples, Scores, some, texts_of
 from transformer_jax.tasks.text import perplexity
@@ -39,8 +40,9 @@ class Translation(WritingTask):
     arrays = ("source", "source_segments", "inputs", "targets", "segments")
     trains_on_cut_pairs = False
 
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> EncoderDecoder:
-        return EncoderDecoder(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module:
+        kind = RecurrentEncoderDecoder if self.setup.model.recurrent else EncoderDecoder
+        return kind(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def hidden(self, model: EncoderDecoder, batch: Batch, dropout_key: Key) -> Vectors:
         segments = batch["source_segments"], batch["segments"]
@@ -49,7 +51,8 @@ class Translation(WritingTask):
     def work(self, batch: Batch) -> Work:
         model, source, target = self.setup.model, batch["source"].shape[1], batch["inputs"].shape[1]
         decoder = Pass(model.decoder_layers or model.layers, target, source)
-        return Work(model, self.vocabulary, (Pass(model.layers, source), decoder))
+        kind = RecurrentWork if model.recurrent else Work
+        return kind(model, self.vocabulary, (Pass(model.layers, source), decoder))
 
     @functools.cached_property
     def openings(self) -> tuple[list[int], list[int]]:

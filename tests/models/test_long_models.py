@@ -1,0 +1,92 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax.hardware import Compute
+
+run = jax.jit(lambda model, *inputs: model(*inputs))
+step = jax.jit(lambda model, tokens, cache: model.step(tokens, cache))
+SMALL = {"window": 3, "global_tokens": 2, "compression": 3, "kv_heads": 2}
+
+
+@tj.register_attention
+def by_hand(query, key, value, mask):
+    scores = query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5
+    weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
+    return weights @ value, weights
+
+
+@pytest.mark.parametrize(
+    ("attention", "positions"),
+    [
+        ("window,full", "alibi"),
+        ("longformer,compressed", "relative"),
+        ("linear,by_hand", "rotary"),
+        ("compressed,window", "rotary"),
+    ],
+)
+def test_the_cache_equals_the_full_pass_with_prompts_padded_on_either_side(attention, positions):
+    model, ids = tiny.model(attention=attention, positions=positions, **SMALL), tiny.ids(3, 14)
+    real = np.array([[1] * 7, [1] + [0] * 6, [0] * 3 + [1] * 4])
+    prompts, counts = np.zeros((3, 7), np.int32), real.sum(axis=1)
+    prompts[real == 1] = np.concatenate([row[:n] for row, n in zip(ids, counts, strict=True)])
+    logits, cache = jax.jit(lambda m: m.prefill(prompts, real, 7))(model)
+    expected, rows = run(model, ids), np.arange(3)
+    for made in range(7):
+        np.testing.assert_allclose(logits, expected[rows, counts + made - 1], atol=2e-4)
+        logits, cache = step(model, ids[rows, counts + made], cache)
+
+
+@pytest.mark.parametrize(
+    ("attention", "shape"),
+    [("window", (3, 4)), ("longformer", (5, 4)), ("linear", (4, 5)), ("compressed", (10, 4))],
+)
+def test_a_cache_has_the_mechanisms_own_size(attention, shape):
+    model = tiny.model(attention=attention, **SMALL)
+    _, cache = jax.eval_shape(lambda m: m.prefill(tiny.ids(1, 10), None, 20), model)
+    assert jax.tree.leaves(cache.layers[0])[0].shape == (1, 2, *shape)
+
+
+def test_a_registered_function_takes_the_place_of_full_attention():
+    ids, segments = tiny.ids(2, 6), np.array([[1, 1, 2, 2, 2, 0], [0] * 6])
+    own, full = (
+        run(tiny.model(attention=a, kv_heads=2), ids, segments) for a in ("by_hand", "full")
+    )
+    np.testing.assert_allclose(own[segments > 0], full[segments > 0], atol=1e-4)
+    assert np.isfinite(own).all()
+
+
+def test_layers_that_take_turns_can_be_scanned():
+    settings, ids = {"layers": 4, "attention": "window,linear", "window": 2}, tiny.ids(2, 6)
+    scanned = tiny.model(compute=Compute(scan=True), **settings)
+    np.testing.assert_allclose(run(scanned, ids), run(tiny.model(**settings), ids), atol=1e-4)
+
+
+def test_a_translator_with_every_mechanism_trains_and_searches(tmp_path, pairs_file):
+    changes = {"model.layers": 3, "model.attention": "longformer,linear,compressed"}
+    trained = tiny.train("translation", tmp_path, pairs_file, changes | {"decode.beams": 2})
+    assert trained.metrics[-1]["loss"] < trained.metrics[0]["loss"] - 0.3
+
+
+def test_without_residuals_and_norms_a_block_is_its_parts_in_turn():
+    block = tj.EncoderBlock(8, 2, residual=False, norm="none", rngs=tj.Rngs(0))
+    x = tiny.normal(1, 4, 8)
+    np.testing.assert_allclose(block(x), block.feed_forward(block.mixer(x)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"attention": "windw"}, "Did you mean window"),
+        ({"attention": "linear", "positions": "alibi"}, "no scores"),
+        ({"attention": "full,window", "layers": 1}, "names more than"),
+        ({"residual": False, "zero_outputs": True}, "nothing would pass"),
+        ({"recurrent": "gru", "attention": "window"}, "model.alignment"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(settings, message):
+    with pytest.raises(tj.UserError, match=message):
+        tj.ModelConfig(**settings)

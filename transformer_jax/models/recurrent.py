@@ -1,0 +1,227 @@
+"""The recurrent encoder-decoder, without attention, with Bahdanau's, and with Luong's."""
+
+import functools
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers import probe
+from transformer_jax.layers.alignment import BahdanauAttention, LuongAttention
+from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.dropout import Key, dropout, split
+from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.linear import Linear
+from transformer_jax.layers.positions import positions_in
+from transformer_jax.layers.recurrent import GATES, Cell, State
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.stack import Segments
+from transformer_jax.models.text import Ids, Logits, NextLogits, check_ids
+
+Vector = Float[Array, "rows width"]
+
+
+class Source(NamedTuple):
+    """What a decoder's step reads. The beams of one source share a row of it."""
+
+    encoded: Vectors
+    keys: Vectors
+    allowed: Bool[Array, "batch 1 length"]
+
+
+class Carry(NamedTuple):
+    states: list[State]
+    fed: Vector
+    """Luong's last attentional state. Without attention, the one fixed context vector."""
+
+
+class RecurrentCache(NamedTuple):
+    carry: Carry
+    source: Source
+
+    def select(self, rows: Int[Array, "beams"]) -> "RecurrentCache":
+        return RecurrentCache(jax.tree.map(lambda x: x[rows], self.carry), self.source)
+
+
+class RecurrentEncoder(nnx.Module):
+    """Each layer reads forwards with half of the width, and backwards with the other half."""
+
+    def __init__(self, config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> None:
+        assert config.recurrent is not None
+        sizes = config.recurrent, config.width, config.width // 2
+        cell = functools.partial(Cell, *sizes, compute=compute, rngs=rngs)
+        self.blocks = nnx.List(
+            [nnx.Dict(forwards=cell(), backwards=cell()) for _ in range(config.layers)]
+        )
+        self.dropout = config.dropout
+
+    def __call__(self, x: Vectors, segments: Ids, dropout_key: Key = None) -> Vectors:
+        first, last = _edges(segments)
+        for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
+            x = dropout(x, self.dropout, key)
+            halves = block.forwards.run(x, first), block.backwards.run(x, last, reverse=True)
+            x = jnp.concatenate(halves, axis=-1)
+        return x
+
+
+class DecoderStep(nnx.Module):
+    """One token's way through the decoder, to the attentional state tanh(W [c; s])."""
+
+    def __init__(self, config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> None:
+        assert config.recurrent is not None
+        width, layers = config.width, config.decoder_layers or config.layers
+        how = {"compute": compute, "rngs": rngs}
+        linear = functools.partial(Linear, axes=("embed", None), compute=compute, rngs=rngs)
+        self.cells = nnx.List([Cell(config.recurrent, width, width, **how) for _ in range(layers)])
+        self.start = linear(width, layers * width)
+        self.feed = linear(width, GATES[config.recurrent] * width, bias=False)
+        self.combine = linear(2 * width, width, bias=False)
+        self.cross_attention: LuongAttention | None = nnx.data(None)
+        if config.alignment == "bahdanau":
+            self.cross_attention = BahdanauAttention(width, **how)
+        elif config.alignment != "none":
+            self.cross_attention = LuongAttention(width, config.alignment, **how)
+        self.luong = config.alignment not in ("none", "bahdanau")
+
+    def begin(self, summary: Vector) -> Carry:
+        hidden = jnp.split(jnp.tanh(self.start(summary)), len(self.cells), axis=-1)
+        states = [cell.start(own) for cell, own in zip(self.cells, hidden, strict=True)]
+        return Carry(states, jnp.zeros_like(summary) if self.luong else summary)
+
+    def __call__(
+        self, carry: Carry, token: Float[Array, "rows gates"], source: Source
+    ) -> tuple[Carry, tuple[Vector, Array | None]]:
+        """`token` has passed the first cell's input layer. Gives the output and the weights too."""
+        if self.luong:  # The cell first, fed the last output; its new state then chooses.
+            states = self._advance(carry.states, token + self.feed(carry.fed))
+            context, weights = self._read(states[-1][:, 0], source, carry.fed)
+        else:  # The previous state chooses, and the context goes into the cell.
+            context, weights = self._read(carry.states[-1][:, 0], source, carry.fed)
+            states = self._advance(carry.states, token + self.feed(context))
+        joined = jnp.concatenate([context, states[-1][:, 0]], axis=-1)
+        output = jnp.tanh(self.combine(joined).astype(jnp.float32))
+        return Carry(states, output if self.luong else carry.fed), (output, weights)
+
+    def _advance(self, states: list[State], projected: Array) -> list[State]:
+        new = [self.cells[0](states[0], projected)]
+        for cell, state in zip(self.cells[1:], states[1:], strict=True):
+            new.append(cell(state, cell.input(new[-1][:, 0])))
+        return new
+
+    def _read(self, state: Vector, source: Source, fixed: Vector) -> tuple[Vector, Array | None]:
+        if self.cross_attention is None:
+            return fixed, None
+        queries = state.reshape(len(source.keys), -1, state.shape[-1])
+        context, weights = self.cross_attention.read(
+            queries, source.keys, source.encoded, source.allowed
+        )
+        return context.reshape(state.shape), weights
+
+    def keys(self, encoded: Vectors) -> Vectors:
+        return encoded if self.cross_attention is None else self.cross_attention.keys(encoded)
+
+
+class RecurrentEncoderDecoder(nnx.Module):
+    """It is called, trained and decoded as `EncoderDecoder` is."""
+
+    has_encoder: ClassVar[bool] = True
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
+    ) -> None:
+        table = functools.partial(Embedding, vocabulary, config.width, compute=compute, rngs=rngs)
+        self.embedding = table()
+        self.output = None if config.tie_embeddings else table()
+        self.encoder = RecurrentEncoder(config, compute, rngs)
+        # Muon takes the matrices that lie under the name `blocks`.
+        self.decoder = nnx.Dict(blocks=DecoderStep(config, compute, rngs))
+        self.config, self.vocabulary = config, vocabulary
+
+    def __call__(
+        self,
+        source: Ids,
+        ids: Ids,
+        source_segments: Segments = None,
+        segments: Segments = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Logits:
+        hidden = self.hidden(source, ids, source_segments, segments, dropout_key=dropout_key)
+        return self.logits(hidden)
+
+    def hidden(
+        self,
+        source: Ids,
+        ids: Ids,
+        source_segments: Segments = None,
+        segments: Segments = None,
+        *,
+        dropout_key: Key = None,
+    ) -> Vectors:
+        decoder, keys, rate = self.decoder.blocks, split(dropout_key, 3), self.config.dropout
+        source_segments, segments = _or_ones(source_segments, source), _or_ones(segments, ids)
+        encoded = self.encoder(self._embed(source), source_segments, keys[0])
+        allowed = segments[:, :, None] == source_segments[:, None]
+        summaries = _summaries(encoded, source_segments, allowed).swapaxes(0, 1)
+        starts = decoder.begin(summaries.reshape(-1, self.config.width))
+        starts = jax.tree.map(lambda x: x.reshape(*summaries.shape[:2], *x.shape[1:]), starts)
+        tokens = decoder.cells[0].input(dropout(self._embed(ids.T), rate, keys[1]))
+        projected = decoder.keys(encoded)
+
+        def step(carry: Carry, part: tuple[Array, Carry, Array, Array]) -> tuple[Carry, object]:
+            token, start, fresh, allowed = part
+            carry = jax.tree.map(lambda a, b: jnp.where(fresh, a.T, b.T).T, start, carry)
+            return decoder(carry, token, Source(encoded, projected, allowed[:, None]))
+
+        parts = tokens, starts, _edges(segments)[0].T, allowed.swapaxes(0, 1)
+        outputs, weights = jax.lax.scan(step, jax.tree.map(lambda x: x[0], starts), parts)[1]
+        if weights is not None:
+            probe.record(decoder.cross_attention, lambda: weights.transpose(1, 2, 0, 3))
+        return dropout(outputs.swapaxes(0, 1), rate, keys[2])
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        return (self.embedding if self.output is None else self.output).logits(hidden)
+
+    def prefill(
+        self, source: Ids, real: Segments, room: int, start: int
+    ) -> tuple[NextLogits, RecurrentCache]:
+        """A state needs no room: it is as large after one token as after a thousand."""
+        decoder, real = self.decoder.blocks, _or_ones(real, source)
+        encoded, allowed = self.encoder(self._embed(source), real), real[:, None] != 0
+        carry = decoder.begin(_summaries(encoded, real, allowed)[:, 0])
+        cache = RecurrentCache(carry, Source(encoded, decoder.keys(encoded), allowed))
+        return self.step(jnp.full(len(source), start), cache)
+
+    def step(
+        self, tokens: Int[Array, "batch"], cache: RecurrentCache
+    ) -> tuple[NextLogits, RecurrentCache]:
+        decoder = self.decoder.blocks
+        token = decoder.cells[0].input(self._embed(tokens[:, None])[:, 0])
+        carry, (output, _) = decoder(cache.carry, token, cache.source)
+        return self.logits(output), RecurrentCache(carry, cache.source)
+
+    def _embed(self, ids: Ids) -> Vectors:
+        check_ids(ids, self.vocabulary)
+        return self.embedding(ids) * (self.config.width**0.5 if self.config.scale_embeddings else 1)
+
+
+def _or_ones(segments: Segments, ids: Ids) -> Ids:
+    return jnp.ones(ids.shape, jnp.int32) if segments is None else jnp.asarray(segments)
+
+
+def _edges(segments: Ids) -> tuple[Bool[Array, "batch length"], Bool[Array, "batch length"]]:
+    """The first and the last token of each text."""
+    return positions_in(segments) == 0, positions_in(segments[:, ::-1])[:, ::-1] == 0
+
+
+def _summaries(
+    encoded: Vectors, segments: Ids, allowed: Bool[Array, "batch queries length"]
+) -> Float[Array, "batch queries width"]:
+    """The whole source in one vector: where the forward and the backward reading each end."""
+    first, last = _edges(segments)
+    forwards, backwards = jnp.split(encoded, 2, axis=-1)
+    ends = jnp.concatenate([forwards * last[..., None], backwards * first[..., None]], axis=-1)
+    return jnp.einsum("bqk,bkd->bqd", allowed.astype(ends.dtype), ends, precision="highest")
