@@ -97,6 +97,41 @@ def predict(
 
 
 @app.command()
+def attention(
+    model: ModelName,
+    out: Annotated[str, typer.Option(metavar="FILE", help="A page (.html) or a picture (.png).")],
+    settings: Pairs = None,
+    text: Annotated[str | None, typer.Option(help="The input.")] = None,
+    file: Annotated[
+        str | None, typer.Option("--input", metavar="FILE", help="Or a file that holds it.")
+    ] = None,
+    layer: Annotated[int | None, typer.Option(help="From 0. By default, the last.")] = None,
+    head: Annotated[int | None, typer.Option(help="From 0. By default, their mean.")] = None,
+) -> None:
+    """Show where a model attends on one input."""
+    from transformer_jax.report import attention, pictures
+
+    if (text is None) == (file is None):
+        raise UserError("Give the input with either --text or --input.")
+    pictures.check_suffix(out, attention.SUFFIXES)
+    overrides = _overrides(settings)
+    if file is not None:
+        text = "\n".join(_lines([file], overrides.get("data.encoding") or "utf-8", stdin=False))
+    tj.load(model, overrides).attention(text).save(out, layer, head)
+    print(out)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page (.html).")],
+) -> None:
+    """Compare runs: their curves, their scores, and the settings that differ."""
+    tj.compare(runs, out)
+    print(out)
+
+
+@app.command()
 def export(
     model: ModelName,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],

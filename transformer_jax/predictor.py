@@ -18,7 +18,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Blueprint, weights_of
 from transformer_jax.origins import Origin, SavedRun, open_origin
 from transformer_jax.pretrained import export
-from transformer_jax.report import bar_chart
+from transformer_jax.report import bar_chart, pictures
+from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.settings import flatten
 from transformer_jax.storage import absolute
 from transformer_jax.tasks.base import HELD_OUT, Known, Result, Scores, Task, find_task
@@ -65,6 +66,11 @@ class Predictor:
         for key, value in config.flat().items():
             if key in asked and not key.startswith(ADJUSTABLE) and value != saved.flat()[key]:
                 raise UserError(f"{key} cannot change once a model is trained. Leave it out.")
+        if config.model.positions == "learned" and config.model.context > saved.model.context:
+            raise UserError(
+                f"This model has learned {saved.model.context} positions, and knows nothing of "
+                f"later ones. Set model.context to at most {saved.model.context}."
+            )
         config.check_mesh(jax.device_count(), training=False)
         return cls(config, task(config, Known(origin.tokenizer, origin.facts)), origin)
 
@@ -98,7 +104,12 @@ class Predictor:
         """Saves a classifier's chart: one bar a text, as long as the confidence."""
         labels = self.task.labels if self.task.name == "classification" else []
         bar_chart.check(os.fspath(path), labels, len(texts))
-        bar_chart.save(bar_chart.draw(texts, self.predict(list(texts)), labels), os.fspath(path))
+        pictures.save(bar_chart.draw(texts, self.predict(list(texts)), labels), os.fspath(path))
+
+    def attention(self, given: Any, **options: Any) -> AttentionMaps:
+        """The weights of every layer and head on one input. A translator writes its output first."""
+        decode = self.config.decode.updated(**options)
+        return AttentionMaps(self.task.attention(self.model, self.mesh, given, decode))
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Writes a new folder that transformers loads."""

@@ -2,6 +2,7 @@
 
 from transformer_jax._flax import nnx
 from transformer_jax.api import evaluate, export, load, prepare, train
+from transformer_jax.comparison import compare
 from transformer_jax.config import Config, load_config
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.generate import generate
@@ -29,6 +30,7 @@ from transformer_jax.models.text import EncoderDecoder, LanguageModel
 from transformer_jax.planning import plan
 from transformer_jax.predictor import Predictor
 from transformer_jax.pretrained.family import Family
+from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.run import Run
 from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
 from transformer_jax.tasks.base import Task
@@ -37,7 +39,8 @@ Rngs = nnx.Rngs
 
 __all__ = [  # noqa: RUF022
     # Training and running
-    "train", "evaluate", "load", "export", "plan", "Run", "Predictor", "UserError",
+    "train", "evaluate", "load", "export", "plan", "compare",
+    "Run", "Predictor", "AttentionMaps", "UserError",
     # A loop of your own
     "prepare", "Experiment", "Config", "load_config", "Task", "Family", "Tokenizer", "generate",
     "MeshConfig", "make_mesh", "shard_batch",

@@ -6,8 +6,8 @@ import logging
 import jax
 import numpy as np
 
-from transformer_jax import resume, sharding
-from transformer_jax.config import PLACES, Config
+from transformer_jax import comparison, resume, sharding
+from transformer_jax.config import Config
 from transformer_jax.data.batches import peek
 from transformer_jax.errors import UserError
 from transformer_jax.experiment import Experiment
@@ -20,7 +20,7 @@ from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.metrics import Row, read_rows
-from transformer_jax.training.run_folder import CONFIG, REPORT, RunFolder
+from transformer_jax.training.run_folder import CONFIG, REPORT, SCORES, RunFolder
 from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -133,10 +133,10 @@ def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Ru
     scores = {"step": step, "examples": len(examples), "loss": loss, **own}
 
     def write() -> None:
-        # A report gets passed around, and an address of data may hold a password.
-        shown = {key: value for key, value in config.flat().items() if key not in PLACES}
+        folder.write_json(SCORES, scores)
         title = f"{folder.place.rpartition('/')[2]}: {config.task}"
-        folder.write(REPORT, run_report.render(title, read_rows(folder), scores, samples, shown))
+        summary = comparison.summary(folder)._replace(scores=scores)
+        folder.write(REPORT, run_report.render(title, summary, samples))
 
     cluster.on_first_host(write)
     return Run(folder.place, scores)

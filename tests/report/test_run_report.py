@@ -1,5 +1,10 @@
+import shutil
 from pathlib import Path
 
+import pytest
+
+import transformer_jax as tj
+from transformer_jax import cli
 from transformer_jax.report import run_report
 
 
@@ -17,6 +22,31 @@ def test_a_report_has_curves_scores_and_samples_but_no_place_of_data(translation
 def test_users_text_stays_text():
     text = "<script>alert(1)</script>"
     rows = [{"step": 1, "loss": 1.0}]
-    page = run_report.render(text, rows, {text: text}, [{text: text}], {text: text})
-    assert "<script>" not in page
-    assert "&lt;script&gt;" in page
+    run = run_report.Summary(rows, {text: text}, {text: text})
+    both = {text: run, "$x^$": run._replace(settings={})}
+    for page in (run_report.render(text, run, [{text: text}]), run_report.render_comparison(both)):
+        assert "<script>" not in page
+        assert "&lt;script&gt;" in page
+
+
+def test_a_comparison_has_each_runs_scores_and_only_the_settings_that_differ(
+    translation_run, language_run, pairs_file, tmp_path
+):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["report", translation_run.path, language_run.path, "--out", f"{tmp_path}/a.html"])
+    page = (tmp_path / "a.html").read_text("utf-8")
+    assert f"{translation_run.scores['chrf']:.3f}" in page
+    assert f"{language_run.scores['perplexity']:.3f}" in page
+    assert "model.positions" in page
+    assert "model.width" not in page
+    assert str(pairs_file) not in page
+
+
+def test_a_run_that_has_not_ended_shows_its_best_loss_and_a_folder_that_is_none_is_refused(
+    language_run, tmp_path
+):
+    shutil.copytree(language_run, tmp_path / "run", ignore=shutil.ignore_patterns("scores.json"))
+    tj.compare([tmp_path / "run"], tmp_path / "a.html")
+    assert f"{language_run.scores['loss']:.3f}" in (tmp_path / "a.html").read_text("utf-8")
+    with pytest.raises(tj.UserError, match="is not a run"):
+        tj.compare([tmp_path], tmp_path / "a.html")

@@ -7,7 +7,7 @@ from tests.parity import compare
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.config import DataConfig
 from transformer_jax.demo.grammar import sentence_pairs
-from transformer_jax.report import bar_chart
+from transformer_jax.report import bar_chart, pictures
 from transformer_jax.tasks.classification import Classification, class_scores
 from transformer_jax.tasks.encoding import choose_labels
 
@@ -116,6 +116,6 @@ def test_the_chart_has_a_bar_for_each_text_in_its_labels_colour(tmp_path):
     bars = figure.axes[0].patches
     assert [bar.get_width() for bar in bars] == [0.9, 0.6]
     assert [np.argmax(bar.get_facecolor()[:3]) for bar in bars] == [1, 0]  # green, then red
-    bar_chart.save(figure, str(tmp_path / "a.png"))
+    pictures.save(figure, str(tmp_path / "a.png"))
     with pytest.raises(tj.UserError, match="this model is none"):
         tj.load(FIXTURES / "gpt2").plot(["a"], tmp_path / "b.png")

@@ -2,11 +2,10 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import writing
+from transformer_jax.report import pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,8 +21,7 @@ OTHER_COLOURS = ("#3b78b5", "#e08a1e", "#8561b3", "#2aa5b5", "#8c6146", "#c964a8
 
 
 def check(path: str, labels: Sequence[str], bars: int) -> None:
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--plot {path} must end in .png, .svg or .pdf.")
+    pictures.check_suffix(path)
     if len(labels) < 2:
         raise UserError("--plot draws the labels of a classifier, and this model is none.")
     if not 0 < bars <= MOST_BARS:
@@ -33,15 +31,13 @@ def check(path: str, labels: Sequence[str], bars: int) -> None:
 def draw(
     texts: Sequence[str], results: Sequence[Mapping[str, Any]], labels: Sequence[str]
 ) -> "Figure":
-    from matplotlib.figure import Figure
-
     def colour(label: str) -> str:
         # Among more than two numbered classes, 0 and 1 are not negative and positive.
         named = len(labels) == 2 or not label[-1].isdecimal()
         other = OTHER_COLOURS[labels.index(label) % len(OTHER_COLOURS)]
         return COLOURS.get(label.casefold(), other) if named else other
 
-    figure = Figure(figsize=(9, 0.9 + 0.5 * len(texts)), layout="constrained")
+    figure = pictures.new_figure(9, 0.9 + 0.5 * len(texts))
     axes, places = figure.subplots(), range(len(texts))
     bars = axes.barh(
         places,
@@ -50,15 +46,9 @@ def draw(
         height=0.65,
     )
     notes = [f"{result['label']} {result['score']:.2f}" for result in results]
-    axes.bar_label(bars, notes, padding=4, parse_math=False)
-    # Without `parse_math`, the dollar signs of a headline would begin a formula.
+    axes.bar_label(bars, notes, padding=4, **pictures.as_text())
     names = [textwrap.fill(text, 48, max_lines=2, placeholder="…") for text in texts]
-    axes.set_yticks(places, names, parse_math=False)
+    axes.set_yticks(places, names, **pictures.as_text())
     axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="confidence")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
-
-
-def save(figure: "Figure", path: str) -> None:
-    with writing(path):
-        figure.savefig(path, dpi=120)

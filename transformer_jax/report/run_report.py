@@ -1,52 +1,67 @@
-"""A run's `report.html`: one file, with no script and nothing to fetch."""
+"""A run's `report.html`, and the page that compares runs: no script, and nothing to fetch."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
-
+from transformer_jax.report import pictures
 from transformer_jax.training.metrics import Row
 
-PANELS: dict[str, dict[str, str | None]] = {
-    "Loss": {"loss": "training", "valid_loss": "validation"},
-    "Learning rate": {"learning_rate": None},
-    "Tokens a second": {"tokens_per_second": None},
-}
-
-
-def curves(rows: Sequence[Row]) -> bytes:
-    """A PNG of the panels, side by side."""
+if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 3.4))
-    figure.subplots_adjust(left=0.05, right=0.99, bottom=0.14, top=0.9, wspace=0.22)
-    for axes, (title, lines) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
-        for key, label in lines.items():
-            points = [(row["step"], row[key]) for row in rows if key in row]
-            marker = "o" if len(points) < 15 else None
-            axes.plot(*zip(*points, strict=True), label=label, marker=marker, markersize=4)
+Line = tuple[Sequence[Row], str]
+"""Rows, and the key to plot."""
+
+
+class Summary(NamedTuple):
+    rows: Sequence[Row]
+    scores: Mapping[str, Any]
+    settings: Mapping[str, Any]
+
+
+def curves(panels: Mapping[str, Mapping[str, Line]]) -> "Figure":
+    """Panels side by side, each with its lines by name. The first has the legend."""
+    figure = pictures.new_figure(12, 3.4)
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for rows, key in lines.values():
+            steps, values = ([row[k] for row in rows if key in row] for k in ("step", key))
+            axes.plot(steps, values, marker="o" if len(steps) < 15 else None, markersize=4)
         axes.set(title=title, xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
-        if len(lines) > 1:
-            axes.legend(frameon=False, loc="upper right")
-        else:
+        if "loss" not in title.lower():
             axes.set_ylim(bottom=0, top=axes.get_ylim()[1] * 1.1)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
-    return picture.getvalue()
+    first, names = figure.axes[0], list(next(iter(panels.values())))
+    for text in first.legend(first.lines, names, frameon=False, loc="upper right").get_texts():
+        text.set(**pictures.as_text())
+    return figure
 
 
-def render(
-    title: str,
-    rows: Sequence[Row],
-    scores: Mapping[str, Any],
-    samples: Sequence[Mapping[str, str]],
-    settings: Mapping[str, Any],
-) -> str:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    picture = base64.b64encode(curves(rows)).decode()
-    return pages.get_template("run_report.html").render(
-        title=title, curves=picture, scores=scores, samples=samples, settings=settings
+def render(title: str, run: Summary, samples: Sequence[Mapping[str, str]]) -> str:
+    panels = {
+        "Loss": {"training": (run.rows, "loss"), "validation": (run.rows, "valid_loss")},
+        "Learning rate": {"": (run.rows, "learning_rate")},
+        "Tokens a second": {"": (run.rows, "tokens_per_second")},
+    }
+    picture = pictures.embedded(curves(panels))
+    return pictures.render("run_report.html", title=title, curves=picture, run=run, samples=samples)
+
+
+def render_comparison(runs: Mapping[str, Summary]) -> str:
+    keys = {
+        "Training loss": "loss",
+        "Validation loss": "valid_loss",
+        "Tokens a second": "tokens_per_second",
+    }
+    panels = {title: {n: (run.rows, key) for n, run in runs.items()} for title, key in keys.items()}
+    settings = _table([run.settings for run in runs.values()])
+    return pictures.render(
+        "comparison.html",
+        names=list(runs),
+        curves=pictures.embedded(curves(panels)),
+        scores=_table([run.scores for run in runs.values()]),
+        settings={key: row for key, row in settings.items() if row.count(row[0]) < len(row)},
     )
+
+
+def _table(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {key: [own.get(key) for own in columns] for column in columns for key in column}

@@ -20,6 +20,7 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Work
 from transformer_jax.settings import Settings
+from transformer_jax.tasks.views import View
 
 Batch = Mapping[str, Any]
 """Arrays with the same number of rows. A row of zeros is padding, and weighs nothing."""
@@ -166,6 +167,10 @@ class Task(abc.ABC):
     ) -> None:
         """Writes what `show` gives for one input, in pieces if they come one by one."""
         write(self.show(given, self.predict(model, mesh, {0: given}, decode)[0]))
+
+    def attention(self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
+        """The model's attention weights on one input."""
+        raise UserError(f"The task {self.name} does not show its attention.")
 
     def is_one(self, inputs: Any) -> bool:
         """Whether a caller has given one input, and not a list of them."""

@@ -15,7 +15,9 @@ from transformer_jax.data import corpus, holdout
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.examples import Listed
 from transformer_jax.data.files import digest
+from transformer_jax.data.spelling import spell
 from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key, split
@@ -23,8 +25,8 @@ from transformer_jax.models.batched import Input, in_batches, power_of_two
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
 from transformer_jax.models.text import check_ids
-from transformer_jax.tasks import text
-from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData
+from transformer_jax.tasks import text, views
+from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData, texts_of
 from transformer_jax.tasks.loss import cross_entropy
 
 log = logging.getLogger(__name__)
@@ -116,6 +118,13 @@ class EncoderTask(Task):
         model = self.setup.model
         return Work(model, len(self.labels), (Pass(model.layers, batch["inputs"].shape[1]),))
 
+    def attention(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[views.View]:
+        """A pair is a tuple, or two texts with a tab between them."""
+        parts = given if isinstance(given, tuple) else texts_of({0: given})[0].split("\t", 1)
+        return encoder_views(self, model, self.tokenizer.encode_batch(parts))
+
     @property
     def room(self) -> int:
         """The tokens of one text that fit the context."""
@@ -140,6 +149,14 @@ class EncoderTask(Task):
             message = "%d input(s), first number %d, are cut to model.context=%d tokens."
             log.warning(message, len(cut), cut[0], self.context)
         return rows
+
+
+def encoder_views(task: Task, model: TextEncoder, texts: Sequence[list[int]]) -> list[views.View]:
+    ids, types = task.tokenizer.frame(*texts)
+    views.check_length(len(ids), task.context)
+    tokens = spell(task.tokenizer, ids)
+    weights = views.weights_of_one(model, [ids, np.ones_like(ids), types], TextEncoder.hidden)
+    return views.labelled(weights, encoder=(tokens, tokens))
 
 
 def run_encoder(

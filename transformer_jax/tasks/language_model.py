@@ -12,6 +12,7 @@ from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches, Str
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import Windows
+from transformer_jax.data.spelling import spell
 from transformer_jax.data.store import MemoryStore
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from transformer_jax.decoding.generate import generate_all
 from transformer_jax.hardware import Compute
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
+from transformer_jax.tasks import views
 from transformer_jax.tasks.base import Batch, Samples, Scores, Task, find_task, texts_of
 from transformer_jax.tasks.text import perplexity
 from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
@@ -131,6 +133,14 @@ class LanguageModelling(WritingTask):
     def sample_prompts(self, examples: Sequence[Record]) -> list[str]:
         starts = self.tokenizer.encode_batch([text[:200] for (text,) in examples])
         return [self.tokenizer.decode(ids[: min(8, self.context - 1)]) for ids in starts]
+
+    def attention(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[views.View]:
+        ids = self.prompt(0, given, decode)
+        views.check_length(len(ids), self.context)
+        tokens = spell(self.tokenizer, ids)
+        return views.labelled(views.weights_of_one(model, [ids]), decoder=(tokens, tokens))
 
     def is_one(self, inputs: Any) -> bool:
         return super().is_one(inputs) or _is_conversation(inputs)

@@ -24,8 +24,9 @@ from transformer_jax.models.batched import Input
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.base import Batch, Result, Samples, Scores, texts_of
-from transformer_jax.tasks.encoding import run_encoder
+from transformer_jax.tasks.encoding import encoder_views, run_encoder
 from transformer_jax.tasks.text import CorpusTask, perplexity
+from transformer_jax.tasks.views import View
 
 GAP = re.compile(r"\[MASK\]|<mask>")
 CANDIDATES = 5
@@ -78,17 +79,25 @@ class MaskedLanguageModelling(CorpusTask):
         word = self.tokenizer.decode([token]).strip().removeprefix("##")
         return {"token": word, "score": float(chance)}
 
-    def _rows(self, number: int, text: str) -> list[Input]:
+    def attention(self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
+        return encoder_views(self, model, [self._encode(*texts_of({0: given}))[0]])
+
+    def _encode(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and the places of the gaps among them."""
+        if (mask := self.tokenizer.role("mask_token")) is None:
+            return self.tokenizer.encode(text), []
         *parts, last = GAP.split(text)
-        mask, frame = self.tokenizer.role("mask_token"), self.tokenizer.frame
-        if not parts or mask is None:
-            raise UserError(f"Input {number + 1} has no gap to fill. Mark one with [MASK].")
         ids, places = [], []
         # The space before a gap belongs to the token that fills it.
         for part in self.tokenizer.encode_batch(part.removesuffix(" ") for part in parts):
             ids += [*part, mask]
             places.append(len(ids) - 1)
-        ids += self.tokenizer.encode(last)
+        return ids + self.tokenizer.encode(last), places
+
+    def _rows(self, number: int, text: str) -> list[Input]:
+        (ids, places), frame = self._encode(text), self.tokenizer.frame
+        if not places:
+            raise UserError(f"Input {number + 1} has no gap to fill. Mark one with [MASK].")
         room = max(self.context - len(frame([])[0]), 1)
         starts = (max(min(place - room // 2, len(ids) - room), 0) for place in places)
         return [

@@ -13,6 +13,7 @@ from transformer_jax.data import sources
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import Pairs
+from transformer_jax.data.spelling import spell
 from transformer_jax.data.store import MemoryStore, Store
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, RecurrentWork, Work
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
+from transformer_jax.tasks import views
 from transformer_jax.tasks.base import Batch, Samples, Scores, some, texts_of
 from transformer_jax.tasks.text import perplexity
 from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
@@ -106,6 +108,24 @@ class Translation(WritingTask):
         if unended and not (decode.max_new_tokens or decode.max_length):
             log.warning("%d output(s) did not end, and stop at the length limit.", unended)
         return [" ".join(pieces) for pieces in texts.values()]
+
+    def attention(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[views.View]:
+        """A row of cross-attention bears the name of the token that it went on to write."""
+        tokenizer, (text,) = self.tokenizer, texts_of({0: given})
+        source = [*self.openings[0], *tokenizer.encode(text), tokenizer.end]
+        views.check_length(len(source), self.context)
+        limit = decode.limit(1, self.usual_limit(len(source)))
+        limits = [max(min(limit, self.context, views.MOST_TOKENS), 1)]
+        how = tokenizer.start, self.completed(decode)
+        (output,) = generate_all(model, mesh, [source], limits, [0], *how)
+        fed = [tokenizer.start, *output[:-1]]
+        weights = views.weights_of_one(model, [source, fed])
+        read, before, written = (spell(tokenizer, ids) for ids in (source, fed, output))
+        return views.labelled(
+            weights, encoder=(read, read), decoder=(before, before), cross=(written, read)
+        )
 
     def usual_limit(self, source: int) -> int:
         return max(3 * source + 10, 64)

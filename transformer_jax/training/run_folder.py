@@ -10,7 +10,7 @@ from transformer_jax.storage import Folder
 
 FORMAT_VERSION = 1
 CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"
-METRICS, EVENTS, REPORT = "metrics.jsonl", "tensorboard", "report.html"
+METRICS, EVENTS, REPORT, SCORES = "metrics.jsonl", "tensorboard", "report.html", "scores.json"
 
 
 def check_version(version: object, where: str) -> None:
@@ -41,7 +41,7 @@ class RunFolder(Folder):
             raise UserError(f"A run cannot be kept at {self}. Choose a local folder or gs://.")
         if self.fs.isfile(self.place):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
-        for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, *names):
+        for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, *names):
             if self.has(name):
                 raise UserError(f"{self} is not a run, but has a {name}. Choose another folder.")
 

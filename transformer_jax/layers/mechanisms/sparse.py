@@ -76,7 +76,7 @@ def read(
 
 def take(x: Array, index: Int[Array, "batch chosen"]) -> Array:
     """Some tokens of each row. An index out of range gives one that the caller must mask."""
-    return x[jnp.arange(len(x))[:, None], jnp.clip(index, 0, x.shape[1] - 1)]
+    return jnp.asarray(x)[jnp.arange(len(x))[:, None], jnp.clip(index, 0, x.shape[1] - 1)]
 
 
 def cut(x: Array, size: int) -> Array:
