@@ -81,7 +81,8 @@ class AttentionMaps:
 
     def _having(self, layer: int | None, head: int | None) -> list[tuple[View, int]]:
         """The views that have the layer, each with that layer's place in its weights."""
-        if head is not None and not 0 <= head < (heads := self.views[0].weights.shape[1]):
+        heads = self.views[0].weights.shape[1]
+        if head is not None and not 0 <= head < heads:
             raise UserError(f"There is no head {head}. Choose from 0 to {heads - 1}.")
         places = [
             len(v.weights) - 1 if layer is None else layer - v.first_layer for v in self.views
