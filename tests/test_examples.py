@@ -4,7 +4,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 
-CHANGES = {"model.dropout": 0, "train.steps": 6, "train.log_every": 1}
+CHANGES = {"model.dropout": 0, "train.steps": 6, "train.log_every": 1, "train.average": 0}
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,9 @@ def test_large_presets_have_the_published_sizes_and_get_the_fused_kernels(preset
 
 
 @pytest.mark.parametrize("preset", presets.summaries())
-def test_every_preset_is_valid(preset):
-    assert tj.load_config(preset).task in ("translation", "language-model")
+def test_every_preset_can_be_planned(preset):
+    plan = tj.plan(preset, {"model.layers": 1, "model.pretrained": None})
+    assert 0 < plan["parameters"] < plan["flops_per_step"]
 
 
 def test_a_plan_shares_the_state_among_the_devices():

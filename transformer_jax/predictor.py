@@ -107,7 +107,7 @@ class Predictor:
         pictures.save(bar_chart.draw(texts, self.predict(list(texts)), labels), os.fspath(path))
 
     def attention(self, given: Any, **options: Any) -> AttentionMaps:
-        """The weights of every layer and head on one input. A translator writes its output first."""
+        """The weights of every layer and head on one input."""
         decode = self.config.decode.updated(**options)
         return AttentionMaps(self.task.attention(self.model, self.mesh, given, decode))
 

@@ -12,7 +12,7 @@ DEPTHS = (4, 16, 64, 256, 1024)
 
 
 def softmax_at(depth: int, scale: float | None) -> dict[str, float]:
-    """Medians over 4,096 queries, each with 64 keys, all with independent features of variance 1."""
+    """Medians over 4,096 queries, each with 64 keys, with independent features of variance 1."""
     query, key = np.random.default_rng(0).normal(size=(2, 64, 64, depth))
     weights = np.asarray(tj.scaled_dot_product_attention(query, key, key, scale=scale)[1], float)
     jacobian = weights[..., None] * (np.eye(64) - weights[..., None, :])  # by the scores

@@ -42,7 +42,7 @@ def known_columns(header: Sequence[str], usual: Sequence[str]) -> list[str] | No
 
 
 def csv_rows(lines: Iterable[str], columns: int) -> Any:
-    """A `csv.reader` at the header, which tells the delimiter. A title above it has too few cells."""
+    """A `csv.reader` at the header, which tells the delimiter. A title has too few cells."""
     lines = iter(lines)
     top = list(itertools.islice(lines, 10))
 

@@ -25,7 +25,7 @@ class Window(sparse.Sparse):
     def attend(
         self, query: Heads, key: Heads, value: Heads, scoring: Scoring, layout: Layout
     ) -> Heads:
-        """A block of queries reads its own block of keys and those beside it, and never a square."""
+        """A block of queries reads its own block of keys and those beside it, never a square."""
         length, causal = query.shape[1], layout.mask.causal
         places, block = layout.places(len(query), length), min(max(self.size, 32), length)
         shifts = (1,) if block == length else (0, 1) if causal else (0, 1, 2)
@@ -71,7 +71,7 @@ class Window(sparse.Sparse):
         scoring: Scoring,
         layout: Layout,
     ) -> Heads:
-        """Each key is scored by its own text's n-th token, so packed texts cost no more than one."""
+        """Each key is scored by its own text's n-th token, so packing adds no cost."""
         (positions, starts), texts = places, query.shape[1] + 1
         key, value = (for_each_head(query, x).astype(jnp.float32) for x in (key, value))
 
