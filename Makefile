@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,summarisation]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,summarisation,vision,audio]"
 	touch $@
 
 demo: install
@@ -30,7 +30,7 @@ peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet "torch==2.13.0" "transformers>=5"
+	.venv-peers/bin/python -m pip install --quiet torch torchvision timm scipy soundfile "transformers>=5"
 	touch $@
 
 parity: install peers

@@ -25,6 +25,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+NEW_FILES = {"data.encoding": "utf-8"}
+"""The encoding of the files that a run was trained on says nothing of later ones."""
+
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a folder or a hub name.")]
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
@@ -62,22 +65,20 @@ def predict(
     settings: Pairs = None,
     text: Annotated[list[str] | None, typer.Option(help="One input.")] = None,
     files: Annotated[
-        list[str] | None, typer.Option("--input", metavar="FILE", help="One input a line.")
+        list[str] | None,
+        typer.Option(
+            "--input", metavar="FILE", help="Lines of text, or a picture, recording or table."
+        ),
     ] = None,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="The model's task.")] = None,
     as_json: AsJson = False,
-    plot: Annotated[str | None, typer.Option(metavar="FILE", help="A classifier's chart.")] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the results.")] = None,
     distributed: Distributed = False,
 ) -> None:
     """Run a model on texts, on files, or on standard input."""
-    overrides = _overrides(settings) | ({"task": task} if task else {})
+    overrides = NEW_FILES | _overrides(settings) | ({"task": task} if task else {})
     predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
-    # The encoding of the files that a run was trained on says nothing of these.
-    encoding = overrides.get("data.encoding") or "utf-8"
-    lines = _lines(files or [], encoding, stdin=not (text or files))
-    if plot:
-        lines = list(lines)
-        predictor.plot([*texts, *filter(str.strip, lines)], plot)
+    lines = _inputs(predictor, files or [], stdin=not (text or files))
 
     def shown(given: str, result: dict[str, Any] | None) -> str:
         if as_json:
@@ -85,15 +86,26 @@ def predict(
         return predictor.task.show(given, result) if result else ""
 
     typed = not (text or files) and sys.stdin.isatty()
-    if sys.stdout.isatty() and not (as_json or files or distributed) and (typed or len(texts) == 1):
+    if (
+        sys.stdout.isatty()
+        and not (as_json or files or plot or distributed)
+        and (typed or len(texts) == 1)
+    ):
         for given in itertools.chain(texts, filter(str.strip, lines)):
             predictor.stream(given)
             print()
         return
-    for given, result in zip(texts, predictor.predict(texts), strict=True):
-        _print(shown(given, result))
-    for line, answer in predictor.predict_lines(lines):
-        _print(shown(line, answer).replace("\n", "\\n").replace("\r", "\\r"))
+    if plot:
+        lines = list(lines)
+        results = iter(predictor.plot([*texts, *filter(str.strip, lines)], plot))
+        answers: Any = ((line, next(results) if line.strip() else None) for line in lines)
+    else:
+        results, answers = iter(predictor.predict(texts)), predictor.predict_lines(lines)
+    for given in texts:
+        _print(shown(given, next(results)))
+    escapes = str.maketrans({"\n": "\\n", "\r": "\\r"} if predictor.task.one_line else {})
+    for line, answer in answers:
+        _print(shown(line, answer).translate(escapes))
 
 
 @app.command()
@@ -114,10 +126,8 @@ def attention(
     if (text is None) == (file is None):
         raise UserError("Give the input with either --text or --input.")
     pictures.check_suffix(out, attention.SUFFIXES)
-    overrides = _overrides(settings)
-    if file is not None:
-        text = "\n".join(_lines([file], overrides.get("data.encoding") or "utf-8", stdin=False))
-    tj.load(model, overrides).attention(text).save(out, layer, head)
+    predictor = tj.load(model, NEW_FILES | _overrides(settings))
+    predictor.attention(predictor.input_at(file) if file else text).save(out, layer, head)
     print(out)
 
 
@@ -191,13 +201,13 @@ def _overrides(pairs: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def _lines(places: list[str], encoding: str, stdin: bool) -> Iterable[str]:
+def _inputs(predictor: "tj.Predictor", places: list[str], stdin: bool) -> Iterable[str]:
     from transformer_jax.data import files
 
-    found = [file.lines(encoding) for place in places for file in files.find(place)]
-    if stdin:
-        found = [files.read_lines(sys.stdin.buffer, "Standard input", encoding)]
-    return files.without_line_feeds(itertools.chain.from_iterable(found))
+    if not stdin:
+        return itertools.chain(*map(predictor.task.inputs_at, places))
+    encoding = predictor.config.data.encoding
+    return files.without_line_feeds(files.read_lines(sys.stdin.buffer, "Standard input", encoding))
 
 
 def _table(rows: Mapping[str, Any]) -> str:

@@ -58,7 +58,7 @@ class Config(Setup):
         return _build(_overlay(self.flat(), overrides or {}))
 
     def how_to_compute(self, *, training: bool) -> Compute:
-        dtype = hardware.choose_dtype(self.precision, self.model.width, training=training)
+        dtype = hardware.choose_dtype(self.precision, self.model.widest, training=training)
         return Compute(dtype, self.compute.attention, self.compute.scan, self.compute.remat)
 
     def check_mesh(self, devices: int, *, training: bool) -> None:

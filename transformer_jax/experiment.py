@@ -51,7 +51,7 @@ class Experiment:
             known = Known(self._origin.tokenizer, self._origin.facts)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
-        self.tokenizer = self.task.tokenizer
+        self.tokenizer = self.task.known.tokenizer
         self.steps = config.train.length(self.data.batches.per_epoch)
 
     def trainer(self, mesh: Mesh) -> Trainer:

@@ -10,7 +10,7 @@ from transformer_jax.settings import flatten
 from transformer_jax.tasks.base import find_task
 from transformer_jax.training.optimizer import OptimizerConfig
 
-FREE = ("pretrained", "lora_rank", "dropout", "attention_dropout", "context")
+FREE = ("pretrained", "lora_rank", "dropout", "attention_dropout", "context", "image_size")
 """The model's settings that the user may still choose."""
 LONGEST_CONTEXT = 1024
 """By default, even for a model that allows more, since a row this long is what a step must hold."""
@@ -33,7 +33,7 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
     lora = ModelConfig(lora_rank=merged.get("model.lora_rank") or 0).lora_rank
     context = model.context if model.positions == "learned" else min(model.context, LONGEST_CONTEXT)
     # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
-    rate = float(f"{5e-5 * 768 / model.width * (10 if lora else 1):.1g}")
+    rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
     return flatten(
         {
             "model": model.replace(pretrained=place, lora_rank=lora, context=context).model_dump(),

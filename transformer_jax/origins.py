@@ -28,7 +28,7 @@ class Origin(Protocol):
     task: str
 
     @property
-    def tokenizer(self) -> Tokenizer: ...
+    def tokenizer(self) -> Tokenizer | None: ...
 
     @property
     def facts(self) -> dict[str, Any]: ...
@@ -62,8 +62,8 @@ class SavedRun:
         self.task: str = self._settings["task"]
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.place)
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.place) if find_task(self.task).reads_text else None
 
     @property
     def facts(self) -> dict[str, Any]:

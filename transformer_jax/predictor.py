@@ -13,12 +13,14 @@ import jax
 
 from transformer_jax import sharding
 from transformer_jax.config import Config, Overrides
+from transformer_jax.data import fasta
 from transformer_jax.data.config import DataConfig
+from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Blueprint, weights_of
 from transformer_jax.origins import Origin, SavedRun, open_origin
 from transformer_jax.pretrained import export
-from transformer_jax.report import bar_chart, pictures
+from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.settings import flatten
 from transformer_jax.storage import absolute
@@ -29,9 +31,9 @@ log = logging.getLogger(__name__)
 
 ADJUSTABLE = (
     *("task", "decode.", "mesh.", "compute.", "precision"),
-    *("model.context", "model.pooling", "model.unit_embeddings"),
+    *("model.context", "model.image_size", "model.pooling", "model.unit_embeddings"),
     *("data.test", "data.valid", "data.columns", "data.encoding", "data.bleu_tokenizer"),
-    *("data.prefix", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
+    *("data.prefix", "data.season", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
 )
 """The settings that mean something for a model that is already trained."""
 LINES_AT_ONCE = 2048
@@ -42,7 +44,7 @@ class Predictor:
 
     def __init__(self, config: Config, task: Task, origin: Origin) -> None:
         self.config, self.task, self.origin = config, task, origin
-        self.tokenizer, self.mesh = task.tokenizer, sharding.make_mesh(config.mesh)
+        self.tokenizer, self.mesh = task.known.tokenizer, sharding.make_mesh(config.mesh)
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
         shapes = self._blueprint.placed(self.mesh)
@@ -81,9 +83,29 @@ class Predictor:
 
     def predict(self, inputs: Any, **options: Any) -> list[Result]:
         """The whole result for each input, as `predict --json` prints it."""
-        numbered = dict(enumerate([inputs] if self.task.is_one(inputs) else inputs))
+        numbered = dict(enumerate(self._listed(inputs)))
         decode = self.config.decode.updated(**options)
-        return self.task.predict(self.model, self.mesh, numbered, decode)
+        return self._results(numbered, decode)
+
+    def _results(self, inputs: dict[int, Any], decode: DecodeConfig) -> list[Result]:
+        results = self.task.predict(self.model, self.mesh, inputs, decode)
+        return [
+            {"id": given.name, **result} if isinstance(given, fasta.Protein) else result
+            for given, result in zip(inputs.values(), results, strict=True)
+        ]
+
+    def _listed(self, inputs: Any) -> list[Any]:
+        if self.task.is_one(inputs):
+            return [inputs]
+        is_place = isinstance(inputs, str | os.PathLike)
+        return list(self.task.inputs_at(os.fspath(inputs)) if is_place else inputs)
+
+    def input_at(self, place: str) -> Any:
+        """A whole file as one input."""
+        found = list(self.task.inputs_at(place))
+        if len(found) > 1 and (self.task.takes_files or isinstance(found[0], fasta.Protein)):
+            raise UserError(f"{place} holds {len(found)} inputs. Give one.")
+        return "\n".join(found)
 
     def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
         """Writes one input's output as it is generated, by default to standard output."""
@@ -95,16 +117,19 @@ class Predictor:
         lines, first = iter(lines), 0
         while chunk := list(islice(lines, LINES_AT_ONCE)):
             inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
-            results = self.task.predict(self.model, self.mesh, inputs, self.config.decode)
+            results = self._results(inputs, self.config.decode)
             answers = dict(zip(inputs, results, strict=True))
             yield from ((line, answers.get(first + i)) for i, line in enumerate(chunk))
             first += len(chunk)
 
-    def plot(self, texts: Sequence[str], path: str | os.PathLike[str]) -> None:
-        """Saves a classifier's chart: one bar a text, as long as the confidence."""
-        labels = self.task.labels if self.task.name == "classification" else []
-        bar_chart.check(os.fspath(path), labels, len(texts))
-        pictures.save(bar_chart.draw(texts, self.predict(list(texts)), labels), os.fspath(path))
+    def plot(self, inputs: Any, path: str | os.PathLike[str]) -> list[Result]:
+        """Draws the results, such as a detector's boxes, and returns them."""
+        inputs = self._listed(inputs)
+        pictures.check_suffix(os.fspath(path))
+        draw = plots.drawing(self.task, len(inputs))
+        results = self.predict(inputs)
+        pictures.save(draw(self.task, inputs, results), os.fspath(path))
+        return results
 
     def attention(self, given: Any, **options: Any) -> AttentionMaps:
         """The weights of every layer and head on one input."""
@@ -123,9 +148,16 @@ class Predictor:
                 f"{os.fspath(out)} is in use or not local. Export to a new local folder."
             )
         name, tokenizer, decode = self.task.for_export()
-        model = self.config.model.replace(vocabulary=self.task.vocabulary)
+        model = self.config.model.replace(vocabulary=tokenizer and self.task.vocabulary)
         export.export(
-            folder, name, model, decode, weights_of(self.model), tokenizer, self.task.labels
+            folder,
+            name,
+            model,
+            decode,
+            weights_of(self.model),
+            tokenizer,
+            self.task.labels,
+            self.task.facts,
         )
 
     def evaluate(self) -> Scores:
@@ -145,6 +177,8 @@ class Predictor:
         data = self.config.data
         if data.test:
             return self.task.read(data.test, data)
+        if self.task.splits_itself:
+            return self.task.read(data.training_place, data)
         if not isinstance(self.origin, SavedRun):
             raise UserError("There is nothing to score. Add data.test=FILE to the command.")
         log.warning("There is no data.test, so these are the scores of the validation split.")

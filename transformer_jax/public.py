@@ -23,10 +23,15 @@ from transformer_jax.layers.positions import (
     sinusoidal_positions,
 )
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.detr import Detr
 from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.models.forecaster import Forecaster
 from transformer_jax.models.parts import Decoder, DecoderBlock, Encoder, EncoderBlock
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
+from transformer_jax.models.speech import SpeechToText
+from transformer_jax.models.swin import Swin
 from transformer_jax.models.text import EncoderDecoder, LanguageModel
+from transformer_jax.models.vit import VisionTransformer
 from transformer_jax.planning import plan
 from transformer_jax.predictor import Predictor
 from transformer_jax.pretrained.family import Family
@@ -46,7 +51,7 @@ __all__ = [  # noqa: RUF022
     "MeshConfig", "make_mesh", "shard_batch",
     # Models
     "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
-    "RecurrentEncoderDecoder",
+    "RecurrentEncoderDecoder", "VisionTransformer", "Swin", "Detr", "SpeechToText", "Forecaster",
     # Layers
     "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
     "Block", "EncoderBlock", "DecoderBlock", "BahdanauAttention", "LuongAttention",

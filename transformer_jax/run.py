@@ -119,7 +119,7 @@ def _checked_trainer(experiment: Experiment) -> Trainer:
 def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Run:
     config = experiment.config
     merged = config.overridden({"model.lora_rank": 0})
-    task = type(experiment.task)(merged, Known(experiment.tokenizer, experiment.task.facts))
+    task = type(experiment.task)(merged, experiment.task.known)
     best = Predictor(merged, task, SavedRun(folder))
     valid = experiment.data.valid
     count = min(np.clip(progress.step, *REPORTED_EXAMPLES), len(valid))

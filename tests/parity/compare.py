@@ -12,6 +12,7 @@ import numpy as np
 import transformer_jax as tj
 
 FIXTURES = Path(__file__).parent.parent / "pretrained" / "fixtures"
+MEDIA = FIXTURES.with_name("media")
 NAMES = {"num_beams": "beams", "eos_token_id": "end_tokens"}
 run = jax.jit(lambda model, *inputs: model(*inputs))
 
@@ -22,7 +23,7 @@ def reference(function, **job):
         given.write_text(json.dumps(job, default=str))
         script = Path(__file__).with_name("reference.py")
         subprocess.run([os.environ["PEER_PYTHON"], script, function, given, out], check=True)
-        return dict(np.load(out)) if function == "outputs" else json.loads(out.read_text())
+        return dict(np.load(out)) if function.endswith("outputs") else json.loads(out.read_text())
 
 
 def stored(name):
@@ -46,6 +47,15 @@ def assert_same_logits(loaded, job, expected):
         logits = run(model, ids, real, *([types] if isinstance(model, tj.TextEncoder) else []))
     difference = np.abs(logits - expected["logits"])
     largest = (difference[real == 1] if difference.ndim == 3 else difference).max()
+    assert largest < 1e-3
+    return largest
+
+
+def assert_same_media(loaded, expected):
+    """On transformers' own pixels or spectrogram. Returns the largest difference."""
+    found = run(loaded.model, *(expected[n] for n in ("pixels", "sound", "ids") if n in expected))
+    theirs = [expected[name] for name in ("logits", "pred_boxes") if name in expected]
+    largest = max(np.abs(a - b).max() for a, b in zip(jax.tree.leaves(found), theirs, strict=True))
     assert largest < 1e-3
     return largest
 

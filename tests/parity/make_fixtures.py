@@ -1,11 +1,12 @@
 """Writes the tiny random checkpoints of tests/pretrained/fixtures, with transformers' outputs.
 
-Run it in the peers' environment: .venv-peers/bin/python tests/parity/make_fixtures.py
+Run it in the peers' environment: .venv-peers/bin/python tests/parity/make_fixtures.py [NAME]
 """
 
 import json
 import shutil
 import string
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,9 @@ BART |= {
     for side in ("en", "de")
     for key, n in (("attention_heads", 2), ("ffn_dim", 24))
 }
+ESM = {"position_embedding_type": "rotary", "token_dropout": True, "emb_layer_norm_before": False}
+ESM |= {"pad_token_id": 1, "mask_token_id": 24}
+PROTEINS = ["MKTAYIAKQRQISFVKSH", "GA", "MALWMRLL"]
 TAGS = {"id2label": dict(enumerate(["O", "B-X", "I-X"]))}
 
 MODELS = {
@@ -76,6 +80,7 @@ MODELS = {
         "T5ForConditionalGeneration",
         T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
+    "esm-words": ("EsmForMaskedLM", BERT | ESM),
     "bart": ("BartForConditionalGeneration", BART),
 }
 CHAT = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}<s>bot "
@@ -83,6 +88,11 @@ CHAT = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}<s
 
 def write_tokenizer(name, folder):
     """In the three forms that checkpoints have."""
+    if name.startswith("esm"):
+        pieces = ["<cls>", "<pad>", "<eos>", "<unk>", *"LAGVSERTIDPKQNFYMHWC", "<mask>"]
+        (folder / "vocab.txt").write_text("\n".join(pieces))
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "EsmTokenizer"}')
+        return
     if name.startswith(("bert", "distilbert")):
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "."]
         pieces += [*LETTERS, *(f"##{letter}" for letter in LETTERS)]
@@ -111,23 +121,32 @@ def write_tokenizer(name, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def randomise(model, spread=0.4):
+    for key, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and "inv_freq" not in key:
+            is_scale = tensor.dim() == 1 and key.endswith(("weight", "running_var"))
+            tensor.copy_(spread * torch.randn_like(tensor) + is_scale)
+
+
 def main():
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    for name, (architecture, settings) in MODELS.items():
+    for name in sys.argv[1:] or MODELS:
+        architecture, settings = MODELS[name]
+        shutil.rmtree(FIXTURES / name, ignore_errors=True)
         torch.manual_seed(0)
         kind, folder = getattr(transformers, architecture), FIXTURES / name
         model = kind(kind.config_class(vocab_size=60, **settings))
         if name == "flan-t5":
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-        for key, tensor in model.state_dict().items():
-            is_scale = tensor.dim() == 1 and key.endswith("weight")
-            tensor.copy_(0.4 * torch.randn_like(tensor) + is_scale)
+        randomise(model)
         if name == "bart":
             model.generation_config.update(forced_bos_token_id=0, no_repeat_ngram_size=3)
         model.save_pretrained(folder, max_shard_size="12KB" if name == "llama-3" else "1GB")
         write_tokenizer(name, folder)
         job = {"texts": TEXTS, "searches": SEARCHES if model.can_generate() else []}
         job["seconds"] = TEXTS[::-1] if name.endswith(("classes", "spans")) else None
+        if name.startswith("esm"):
+            job["texts"] = PROTEINS
+            np.save(folder / "contacts.npy", np.float32(reference.contacts(folder, PROTEINS[0])))
         (folder / "job.json").write_text(json.dumps(job))
         np.savez_compressed(folder / "expected.npz", **reference.outputs(folder, **job))
 

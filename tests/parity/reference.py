@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 import transformers
+from PIL import Image
 
 torch.set_grad_enabled(False)
 
@@ -122,10 +124,85 @@ def perplexity(place, path):
     return math.exp(total / (ids.shape[1] - len(windows)))
 
 
+def contacts(place, sequence):
+    model, tokenizer = load(place)
+    model.set_attn_implementation("eager")
+    batch = tokenizer(sequence, return_tensors="pt")
+    return model.predict_contacts(batch["input_ids"], batch["attention_mask"])[0].tolist()
+
+
+def load_media(place):
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(place).architectures[0])
+    model, report = kind.from_pretrained(place, output_loading_info=True)
+    assert not report["missing_keys"], report
+    is_speech = model.config.model_type == "whisper"
+    return model.eval(), (
+        transformers.AutoFeatureExtractor if is_speech else transformers.AutoImageProcessor
+    ).from_pretrained(place)
+
+
+def media_outputs(place, file, labels=None):
+    """The prepared picture or sound, and the model's outputs for it."""
+    model, processor = load_media(place)
+    if model.config.model_type == "whisper":
+        samples, rate = soundfile.read(file)
+        sound = processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+        ids = torch.arange(1, 6)[None]
+        found = {
+            "sound": sound.mT,
+            "ids": ids,
+            "logits": model(sound, decoder_input_ids=ids).logits,
+        }
+        found["tokens"] = model.generate(sound, max_new_tokens=10)[0]
+        return {name: x.numpy() for name, x in found.items()}
+    pixels = processor(Image.open(file).convert("RGB"), return_tensors="pt").pixel_values
+    targets = labels and [{name: torch.tensor(x) for name, x in labels.items()}]
+    result = model(pixels, labels=targets)
+    found = {name: result[name] for name in ("logits", "pred_boxes", "loss") if name in result}
+    return {name: x.numpy() for name, x in {"pixels": pixels.permute(0, 2, 3, 1), **found}.items()}
+
+
+def top_classes(place, files):
+    return [
+        found[0]["label"] for found in transformers.pipeline("image-classification", place)(files)
+    ]
+
+
+def detections(place, files, annotations):
+    """Each picture's objects, and the mean loss of the annotated ones, each a batch by itself."""
+    (model, processor), found, losses = load_media(place), [], []
+    coco = json.loads(Path(annotations).read_text())
+    numbers = {image["file_name"]: image["id"] for image in coco["images"]}
+    for file in files:
+        picture, number = Image.open(file).convert("RGB"), numbers.get(Path(file).name)
+        own = [one for one in coco["annotations"] if one["image_id"] == number]
+        labelled = {"annotations": {"image_id": number, "annotations": own}} if own else {}
+        result = model(**processor(picture, **labelled, return_tensors="pt"))
+        losses += [result.loss.item()] if own else []
+        (kept,) = processor.post_process_object_detection(result, 0.5, [picture.size[::-1]])
+        rows = zip(*(kept[name].tolist() for name in ("scores", "labels", "boxes")), strict=True)
+        found.append([[score, model.config.id2label[label], box] for score, label, box in rows])
+    return {"objects": found, "loss": sum(losses) / len(losses)}
+
+
+def transcripts(place, files):
+    (model, extractor), tokenizer = (
+        load_media(place),
+        transformers.AutoTokenizer.from_pretrained(place),
+    )
+    sound = extractor(
+        [soundfile.read(file)[0] for file in files], sampling_rate=16_000, return_tensors="pt"
+    )
+    return [
+        text.strip()
+        for text in tokenizer.batch_decode(model.generate(**sound), skip_special_tokens=True)
+    ]
+
+
 if __name__ == "__main__":
     name, job, out = sys.argv[1:]
     result = globals()[name](**json.loads(Path(job).read_text()))
-    if name == "outputs":
+    if name.endswith("outputs"):
         with open(out, "wb") as file:
             np.savez_compressed(file, **result)
     else:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import grain
@@ -154,4 +154,37 @@ class StreamBatches:
         if self._documents > 1:  # One document needs no segment ids, which spares cuDNN a mask.
             segments = np.cumsum(begins, axis=1, dtype=np.int32) + 1
             batch["segments"] = segments * (batch["weights"] > 0)
+        return batch
+
+
+class RowBatches:
+    """Examples that each fill a row of fixed shapes, made when they are needed, once an epoch."""
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[int]],
+        row: Callable[[int, int], Arrays],
+        rows: int,
+        seed: int = 0,
+    ) -> None:
+        """`row` takes an example's number and the epoch. A group has the numbers of like shapes."""
+        self._groups, self._row, self._seed = groups, row, seed
+        self._rows = [min(rows, len(group)) for group in groups]
+        self._firsts = np.cumsum([0, *(-(-len(group) // rows) for group in groups)])
+        self.per_epoch = int(self._firsts[-1])
+
+    def get(self, step: int, pick: Pick = np.arange) -> Arrays:
+        epoch, place = divmod(step, self.per_epoch)
+        (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([place]))
+        index = int(np.searchsorted(self._firsts, number, side="right")) - 1
+        group, (begin, end) = self._groups[index], self._firsts[index : index + 2]
+        first, stop = ((number - begin + n) * len(group) // (end - begin) for n in (0, 1))
+        places = first + pick(self._rows[index])
+        real = np.flatnonzero(places < stop)
+        chosen = _shuffled(len(group), self._seed, epoch, places[real])
+        rows = [self._row(group[i], epoch) for i in chosen] or [self._row(group[0], epoch)]
+        batch = {name: np.zeros((len(places), *x.shape), x.dtype) for name, x in rows[0].items()}
+        for at, row in zip(real, rows, strict=False):
+            for name, x in row.items():
+                batch[name][at] = x
         return batch

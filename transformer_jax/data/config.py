@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from transformer_jax.settings import Settings
+from transformer_jax.errors import UserError
+from transformer_jax.settings import Count, Positive, Settings
 
 
 class DataConfig(Settings):
@@ -31,8 +32,25 @@ class DataConfig(Settings):
     """Fills each row with several examples. Otherwise rows are padded, in up to four lengths."""
     bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
     """How sacreBLEU finds words: `zh` or `char` without spaces, `none` for tokenised files."""
+    augment: Literal["none", "crop", "crop+flip"] = "crop+flip"
+    """Random changes to the pictures that are trained on. A detector's are never cropped."""
+    split: tuple[Positive, Positive, Positive] = (0.7, 0.1, 0.2)
+    """A series' parts for training, validation and testing, in time's order: shares, or rows."""
+    season: Count | None = None
+    """The steps in a season, for a forecast's baseline. By default it follows from the dates."""
     cache: str | None = None
     """The folder for tokenised data. By default, in the user's cache folder."""
+
+    @property
+    def training_place(self) -> str:
+        if self.train is None:
+            raise UserError("There is no training data. Add data.train=FILE to the command.")
+        return self.train
+
+    @pydantic.field_validator("split", mode="before")
+    @classmethod
+    def _to_list(cls, value: object) -> object:
+        return value.split(",") if isinstance(value, str) else value
 
     @pydantic.field_validator("columns", mode="before")
     @classmethod

@@ -25,7 +25,6 @@ from transformer_jax.data.sources import Shard
 from transformer_jax.data.store import FileStore, storage_type
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
-from transformer_jax.errors import UserError
 from transformer_jax.storage import Folder, cache_home
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,7 @@ def prepare(
     adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
 ) -> Corpus:
     """`host` is this process's index and the number of processes, which share the work."""
-    place = training_place(config)
+    place = config.training_place
     shards = sources.open_shards(place, config, fields)
     valid = sources.read_all(config.valid, config, fields) if config.valid else []
     if tokenizer is None and config.tokenizer:
@@ -95,12 +94,6 @@ def prepare(
     sizes = [(name, shard["tokens"]) for name, shard in zip(names, done, strict=True)]
     store = FileStore(cache, sizes, storage_type(tokenizer))
     return Corpus(tokenizer, store, sum(shard["records"] for shard in done), valid, fingerprint)
-
-
-def training_place(config: DataConfig) -> str:
-    if config.train is None:
-        raise UserError("There is no training data. Add data.train=FILE to the command.")
-    return config.train
 
 
 def _each(host: tuple[int, int], count: int, work: Callable[[int], Any]) -> list[Any]:

@@ -9,7 +9,8 @@ from jaxtyping import Int
 from transformer_jax.data.store import Numbers, Store, within
 from transformer_jax.data.tokenizer import Tokenizer
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
+"""NumPy's arrays or scalars."""
 ONE_SIDE = {"segments": ("inputs", "targets", "weights")}
 
 

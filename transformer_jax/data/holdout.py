@@ -3,12 +3,16 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from transformer_jax.data.config import DataConfig
 from transformer_jax.data.sources import Shard
 from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MOST_SOURCES = 1000
@@ -70,9 +74,24 @@ def by_tail(characters: Sequence[int], share: float) -> list[Holdout]:
     ]
 
 
-def split(examples: Sequence[T], sources: Sequence[str], share: float) -> tuple[list[T], list[T]]:
-    """Examples in memory, parted by their sources into those to train on and those held out."""
-    hashes = [source_hash((source,)) for source in sources]
-    below = by_source([hashes], len(set(hashes)), share)[0].below or 0
-    pairs = list(zip(examples, hashes, strict=True))
-    return [e for e, own in pairs if own >= below], [e for e, own in pairs if own < below]
+def read_splits(
+    read: Callable[[str, DataConfig], Sequence[T]], source: Callable[[T], str], data: DataConfig
+) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+    """All of `data.train` in memory, the part to train on, and the examples to validate on."""
+    train = every = read(data.training_place, data)
+    if data.test:  # A mistake in it should show now, and not after training.
+        read(data.test, data)
+    if data.valid:
+        valid = read(data.valid, data)
+    else:
+        hashes = [source_hash((source(example),)) for example in every]
+        below = by_source([hashes], len(set(hashes)), data.holdout)[0].below or 0
+        pairs = list(zip(every, hashes, strict=True))
+        train, valid = (
+            [e for e, own in pairs if own >= below],
+            [e for e, own in pairs if own < below],
+        )
+    log.info(
+        "%s examples to train on, and %s to validate on.", f"{len(train):,}", f"{len(valid):,}"
+    )
+    return every, train, valid

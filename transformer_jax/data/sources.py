@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from transformer_jax.data import files, synthetic, tables, tfds
+from transformer_jax.data import fasta, files, synthetic, tables, tfds
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.files import File
 from transformer_jax.data.tables import Record
@@ -118,6 +118,8 @@ def report_size(spec: str, usable: int, skipped: int) -> None:
 
 def _one_file(file: File, encoding: str, columns: list[str] | None, fields: Sequence[str]) -> Shard:
     stamp = files.digest(file.stamp, encoding, columns, fields)
+    if fields == DOCUMENTS and file.suffix in fasta.SUFFIXES:
+        return Shard(stamp, lambda: ((str(record),) for record in fasta.read(file, encoding)))
     if fields == DOCUMENTS and file.suffix not in (TABLE_NAMES if columns else TABLES):
         return Shard(stamp, lambda: _pieces(file.lines(encoding)), running=True)
     read = TABLES.get(file.suffix, tables.read_tsv)

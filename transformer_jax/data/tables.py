@@ -22,6 +22,16 @@ OTHER_NAMES = {
         *("article summary", "article highlights", "document summary", "text summary"),
     ],
     ("text", "label"): ["sentence label", "review label", "text sentiment", "review sentiment"],
+    ("file", "label"): ["image label", "path label", "file_name label", "filename label"],
+    ("file", "text"): [
+        *("audio text", "path text", "path sentence", "file_name text", "file_name transcription"),
+        *("filename text", "file transcript", "audio transcript"),
+    ],
+    ("sequence", "labels"): ["input dssp3", "sequence label"],
+    ("user", "item", "time"): [
+        *("user item timestamp", "user item date", "user_id item_id timestamp"),
+        *("user_id item_id time", "userid itemid timestamp", "userid movieid timestamp"),
+    ],
     ("sentence1", "sentence2", "label"): [
         *(
             "sentence1 sentence2 gold_label",
@@ -142,7 +152,7 @@ def read_objects(
             header = list(item)
             if not columns and len(header) != len(usual) and not known_columns(header, usual):
                 raise _unclear(name, f"its keys are {', '.join(header)}", usual)
-            keys = [header[i] for i in _indices(name, header, columns, usual)]
+            keys = [header[i] for i in indices_of(name, header, columns, usual)]
         yield tuple(_text(item, key, f"{name}, line {number}") for key in keys)
 
 
@@ -172,7 +182,7 @@ def _pick(
     indices: list[int] = []
     for number, cells in rows:
         first = not indices
-        indices = indices or _indices(name, header, columns, usual)
+        indices = indices or indices_of(name, header, columns, usual)
         if max(indices) >= len(cells):
             raise UserError(
                 f"{name}, line {number}: {len(cells)} column(s), where {max(indices) + 1} are "
@@ -184,7 +194,7 @@ def _pick(
         yield tuple(cells[i] for i in indices)
 
 
-def _indices(
+def indices_of(
     name: str, header: list[str] | None, columns: list[str] | None, usual: Sequence[str]
 ) -> list[int]:
     titles = [title.strip().casefold() for title in header or []]

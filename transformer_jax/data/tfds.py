@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformer_jax.data.files import digest
 from transformer_jax.data.tables import Record, read_objects
 from transformer_jax.errors import UserError
 
+_reading = threading.Lock()
 PART = 200_000
 """Examples in each shard that we make of a split."""
 
@@ -18,17 +20,7 @@ def parts(
     spec: str, columns: list[str] | None, fields: Sequence[str]
 ) -> list[tuple[str, Callable[[], Iterator[Record]]]]:
     """A stamp and a reader for each part of a prepared data set, found in TFDS_DATA_DIR."""
-    # A name may end in a version (`lm1b:1.1.0`), and a split may be a slice (`train[:10%]`).
-    if not (match := re.fullmatch(r"tfds:(.+?):([A-Za-z_].*)", spec)):
-        raise UserError(f"{spec} names no split. Write tfds:NAME:SPLIT, as in tfds:lm1b:train.")
-    name, split = match.groups()
-    builder = _prepared(name)
-    try:
-        size = builder.info.splits[split].num_examples
-    except (KeyError, ValueError, AssertionError):
-        splits = ", ".join(builder.info.splits)
-        raise UserError(f"{name} has no split {split!r}. It has: {splits}.") from None
-
+    builder, split, size = open_split(spec)
     if columns is None and len(fields) > 1:
         # Features are sorted by name, so their order says nothing of the direction.
         columns = list(builder.info.supervised_keys or fields)
@@ -69,3 +61,39 @@ def _prepared(name: str) -> Any:
     if tfds.core.FileFormat.ARRAY_RECORD not in formats:
         raise UserError(f"The data set {name} is not in the array_record format. {advice}")
     return builder
+
+
+def open_split(spec: str) -> tuple[Any, str, int]:
+    """The builder, the split's name, and its number of examples."""
+    # A name may end in a version (`lm1b:1.1.0`), and a split may be a slice (`train[:10%]`).
+    if not (match := re.fullmatch(r"tfds:(.+?):([A-Za-z_].*)", spec)):
+        raise UserError(f"{spec} names no split. Write tfds:NAME:SPLIT, as in tfds:lm1b:train.")
+    name, split = match.groups()
+    builder = _prepared(name)
+    try:
+        return builder, split, builder.info.splits[split].num_examples
+    except (KeyError, ValueError, AssertionError):
+        splits = ", ".join(builder.info.splits)
+        raise UserError(f"{name} has no split {split!r}. It has: {splits}.") from None
+
+
+def picture(name: str) -> tuple[Any, str]:
+    """The pixels and the label of `tfds:NAME:SPLIT#NUMBER`."""
+    spec, _, number = name.rpartition("#")
+    with _reading:
+        source, (image, label), names = _pictures(spec, os.environ.get("TFDS_DATA_DIR"))
+        example = source[int(number)]
+    if not 0 <= example[label] < len(names):
+        raise UserError(f"{name} has no label. Choose a split that has labels.")
+    return example[image], names[example[label]]
+
+
+@functools.cache
+def _pictures(spec: str, folder: str | None) -> tuple[Any, Sequence[str], Sequence[str]]:
+    builder, split, _ = open_split(spec)
+    keys, features = builder.info.supervised_keys or ("image", "label"), builder.info.features
+    if not (set(keys) <= set(features.keys()) and hasattr(features[keys[1]], "names")):
+        raise UserError(
+            f"{spec} has no pictures with classes: its features are {list(features.keys())}."
+        )
+    return builder.as_data_source(split), keys, features[keys[1]].names

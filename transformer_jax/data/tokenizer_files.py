@@ -22,7 +22,9 @@ def read(place: str) -> tuple[str, dict[str, Any]]:
     settings = _settings(folder)
     if folder.has("tokenizer.json"):
         return folder.read("tokenizer.json").decode("utf-8-sig"), settings
-    if folder.has("vocab.txt"):
+    if folder.has("vocab.txt") and settings.get("tokenizer_class") == "EsmTokenizer":
+        spec = _residues(folder)
+    elif folder.has("vocab.txt"):
         spec = _word_pieces(folder, settings)
     elif folder.has("vocab.json") and folder.has("merges.txt"):
         spec = _byte_pairs(folder, settings)
@@ -82,6 +84,25 @@ def _word_pieces(folder: Folder, settings: dict[str, Any]) -> dict[str, Any]:
             "max_input_chars_per_word": 100,
             "vocab": vocabulary,
         },
+    }
+
+
+def _residues(folder: Folder) -> dict[str, Any]:
+    """ESM's tokenizer: a token for each letter, in either case."""
+    vocabulary = {piece.strip(): index for index, piece in enumerate(_lines(folder, "vocab.txt"))}
+    ends = {"cls": ["<cls>", vocabulary["<cls>"]], "sep": ["<eos>", vocabulary["<eos>"]]}
+    capitals = [
+        {"type": "Replace", "pattern": {"String": letter.lower()}, "content": letter}
+        for letter in vocabulary
+        if letter.isupper()
+    ]
+    return {
+        "added_tokens": [special_token(i, name) for name, i in vocabulary.items() if len(name) > 1],
+        "normalizer": {"type": "Sequence", "normalizers": capitals},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {"type": "BertProcessing", **ends},
+        "decoder": {"type": "Fuse"},
+        "model": {"type": "BPE", "unk_token": "<unk>", "vocab": vocabulary, "merges": []},
     }
 
 

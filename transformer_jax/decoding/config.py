@@ -7,7 +7,7 @@ import pydantic
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import UserError
-from transformer_jax.settings import Count, NonNegative, Positive, Settings, Whole
+from transformer_jax.settings import Count, NonNegative, Positive, Settings, Share, Whole
 
 Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
 """Takes each row's newest token and the cache; gives the next token's logits and the new cache."""
@@ -45,11 +45,16 @@ class DecodeConfig(Settings):
     """Ids that end a sequence. By default, the tokenizer's end token."""
     banned_tokens: tuple[Whole, ...] | None = None
     """Ids that are never generated. By default, the tokenizer's other special tokens."""
+    banned_first_tokens: tuple[Whole, ...] | None = None
+    language: str | None = None
+    """Of speech, as a code such as `en`. By default it is detected."""
+    threshold: Share = 0.5
+    """The least score of a detected object."""
     chat: bool = False
     """Puts a prompt into the model's chat template, as the user's turn."""
     seed: Whole = 0
 
-    @pydantic.field_validator("end_tokens", "banned_tokens", mode="before")
+    @pydantic.field_validator("end_tokens", "banned_tokens", "banned_first_tokens", mode="before")
     @classmethod
     def _listed(cls, value: object) -> object:
         return str(value).split(",") if isinstance(value, str | int) else value

@@ -67,11 +67,13 @@ def generate_all(
     start: int,
     config: DecodeConfig,
     listener: Listener | None = None,
+    encoded: Sequence[np.ndarray] = (),
 ) -> list[list[int]]:
     """Generates for inputs of any lengths, in a few fixed shapes, and returns them in order.
 
     An input's randomness comes from the seed and its number, not from its neighbours. A listener
     hears each token of a lone input as it is chosen, unless beams keep that open until the end.
+    `encoded` has an encoder's output for each input, for a model whose source is not text.
     """
     shape = model.config
     widths = [min(power_of_two(len(ids), 32), shape.context) for ids in inputs]
@@ -95,6 +97,8 @@ def generate_all(
         {"ids": ids, "limits": limit, "numbers": number % 2**31}
         for ids, limit, number in zip(inputs, limits, numbers, strict=True)
     ]
+    for row, vectors in zip(rows, encoded, strict=False):
+        row["encoded"] = vectors
     found = in_batches(run, mesh, rows, widths, most_rows)
     return [tokens[:length].tolist() for tokens, length in found]
 
@@ -127,7 +131,8 @@ class _Job:
         ids, real = self.batch["ids"], self.batch["real"]
         if self.model.has_encoder:
             return self.model.prefill(ids, real, self.size, self.start)
-        return self.model.prefill(ids, real, self.size)
+        heard = [self.batch["encoded"]] if "encoded" in self.batch else []
+        return self.model.prefill(ids, real, self.size, *heard)
 
     @property
     def rules(self) -> Rules:

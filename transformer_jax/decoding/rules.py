@@ -38,6 +38,9 @@ class Rules:
             scores = jnp.where(short & np.isin(every, config.end_tokens or ()), -jnp.inf, scores)
         if config.banned_tokens:
             scores = jnp.where(np.isin(every, config.banned_tokens), -jnp.inf, scores)
+        if config.banned_first_tokens:
+            banned = (made == 0) & np.isin(every, config.banned_first_tokens)
+            scores = jnp.where(banned, -jnp.inf, scores)
         for token, now in (
             (config.forced_first_token, made == 0),
             (config.forced_last_token, made == limits[:, None] - 1),

@@ -90,13 +90,14 @@ class MultiHeadAttention(nnx.Module):
 
     def mix(self, x: Vectors, layout: Layout, past: Any, dropout_key: Key) -> tuple[Vectors, Any]:
         """Self-attention as a block's mixer. In decoding, it also returns the mechanism's state."""
-        memory = self.project(x, rotary=layout.rotary)
+        placed = layout.placed(x)
+        memory = self.project(placed, x, layout.rotary)
         if past is None:
             state = (
                 None if layout.room is None else self.mechanism.remember(*memory.heads(), layout)
             )
-            return self.read(x, memory, layout, dropout_key), state
-        queries, scoring = self._ask(x, layout, None)
+            return self.read(placed, memory, layout, dropout_key), state
+        queries, scoring = self._ask(placed, layout, None)
         heads, state = self.mechanism.step(queries, *memory.heads(), past, scoring, layout)
         return self.output(heads.reshape(*x.shape[:2], -1)), state
 

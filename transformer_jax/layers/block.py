@@ -67,7 +67,8 @@ class Block(nnx.Module):
             assert memory is not None, "a block with cross-attention needs an encoder's output"
             # The beams of one source are further queries of it, so its keys are never copied.
             sources = len(memory.projected.keys)
-            y = self._enter(x, self.cross_attention_norm).reshape(sources, -1, x.shape[-1])
+            y = layout.placed(self._enter(x, self.cross_attention_norm))
+            y = y.reshape(sources, -1, x.shape[-1])
             y = self.cross_attention.read(y, memory.projected, Layout(memory.mask), keys[2])
             x = self._leave(x, y.reshape(x.shape), self.cross_attention_norm, keys[3])
 
@@ -86,9 +87,11 @@ class Block(nnx.Module):
         memory = None if encoded is None else Memory(self.remember(encoded), cross_mask or Mask())
         return self.run(x, Layout.of(mask), memory, dropout_key=dropout_key)[0]
 
-    def remember(self, encoded: Vectors) -> KeysValues:
+    def remember(self, encoded: Vectors, places: Vectors | None = None) -> KeysValues:
         assert self.cross_attention is not None, "this block has no cross-attention"
-        return self.cross_attention.project(encoded)
+        return self.cross_attention.project(
+            encoded if places is None else encoded + places, encoded
+        )
 
     def _enter(self, x: Vectors, norm: RMSNorm) -> Vectors:
         return norm(x) if self.pre_norm else x

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     rotary: Rotary | None = None
     bias: Float[Array, "#batch heads queries keys"] | None = None
     by_distance: ByDistance | None = None
+    added: Float[Array, "#batch length width"] | None = None
+    """Positions that are added to what becomes a query or a key, and not a value, as in DETR."""
     room: int | None = None
     """In a prefill, the number of tokens that may follow."""
     position: Int[Array, "batch"] | None = None
@@ -40,6 +42,9 @@ class Layout(NamedTuple):
         if mask is None or isinstance(mask, Mask):
             return cls(mask or Mask(), rotary, bias)
         return cls(Mask(), rotary, jnp.where(mask != 0, 0.0 if bias is None else bias, -jnp.inf))
+
+    def placed(self, x: Array) -> Array:
+        return x if self.added is None else x + self.added
 
     def places(self, batch: int, length: int) -> Places:
         segments = self.mask.key_segments

@@ -33,6 +33,17 @@ def sinusoidal_positions(
     return pairs.reshape(*angles.shape[:-1], -1)[..., :width]
 
 
+def grid_positions(
+    rows: Float[Array, "*places"], columns: Float[Array, "*places"], width: int
+) -> Float[Array, "*places width"]:
+    """Sinusoids of the row in the first half of the features, and of the column in the second."""
+    halves = (
+        sinusoidal_positions(rows, width // 2),
+        sinusoidal_positions(columns, width - width // 2),
+    )
+    return jnp.concatenate(halves, axis=-1)
+
+
 class LearnedPositions(nnx.Module):
     """One learned vector for each place."""
 

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 from transformer_jax import sharding
 
-Input = Mapping[str, Sequence[int] | int]
-"""Its sequences, of which one is `ids`, are all as long. A batch gains `real`, 0 at padding."""
+Input = Mapping[str, Any]
+"""Numbers, arrays of a fixed shape, and sequences as long as its `ids`, which are padded."""
 
 
 def power_of_two(least: int, floor: int = 1) -> int:
@@ -28,9 +28,10 @@ def in_batches(
     """Each input's row of `function(batch, width)`, in the inputs' order.
 
     `widths` has the length to which each input is padded, and `most_rows(width)` is for one device.
+    A batch with ids gains `real`, which is 0 at padding.
     """
     devices = sharding.shards(mesh, "batch")
-    order = sorted(range(len(inputs)), key=lambda i: np.size(inputs[i]["ids"]))
+    order = sorted(range(len(inputs)), key=lambda i: np.size(inputs[i].get("ids", ())))
     outputs: list[Any] = [None] * len(inputs)
     for width in sorted(set(widths)):
         group = [i for i in order if widths[i] == width]
@@ -48,14 +49,27 @@ def in_batches(
     return outputs
 
 
+def in_rows(
+    function: Callable[[dict[str, jax.Array]], Any],
+    mesh: Mesh,
+    inputs: Sequence[Input],
+    most_rows: int,
+) -> list[Any]:
+    """As `in_batches`, for inputs without ids. Those of equal shapes go together."""
+    shapes = [tuple(map(np.shape, given.values())) for given in inputs]
+    groups = list(map(list(dict.fromkeys(shapes)).index, shapes))
+    return in_batches(lambda batch, _: function(batch), mesh, inputs, groups, lambda _: most_rows)
+
+
 def _padded(inputs: Sequence[Input], rows: int, width: int) -> dict[str, np.ndarray]:
     batch: dict[str, np.ndarray] = {}
     for row, given in enumerate(inputs):
-        for name, value in {**given, "real": np.ones_like(given["ids"])}.items():
-            if np.ndim(value):
-                batch.setdefault(name, np.zeros((rows, width), np.int32))[row, : np.size(value)] = (
-                    value
-                )
-            else:
-                batch.setdefault(name, np.zeros(rows, np.int32))[row] = value
+        real = {"real": np.ones_like(given["ids"])} if "ids" in given else {}
+        for name, value in {**given, **real}.items():
+            is_sequence = bool(real) and np.ndim(value) == 1
+            if name not in batch:
+                shape = (width,) if is_sequence else np.shape(value)
+                exact = np.ndim(value) and not is_sequence
+                batch[name] = np.zeros((rows, *shape), value.dtype if exact else np.int32)
+            batch[name][(row, slice(len(value))) if is_sequence else row] = value
     return batch

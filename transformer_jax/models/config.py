@@ -83,6 +83,8 @@ class ModelConfig(Settings):
     activation: Activation = "gelu"
     gated: bool = False
     attention_bias: bool = False
+    key_bias: bool = True
+    """With `attention_bias`, the keys have one too. Whisper's have none."""
     feed_forward_bias: bool = False
     tie_embeddings: bool = True
     """The output layer is the table of token vectors."""
@@ -94,11 +96,32 @@ class ModelConfig(Settings):
     pooler: Literal["tanh", "relu"] = "tanh"
     """The activation of a classifier's hidden layer."""
     pooling: Literal["mean", "first"] = "mean"
-    """How a text's vectors become one embedding."""
+    """How the vectors of a text or a picture become one."""
     unit_embeddings: bool = False
     """Sentence embeddings are scaled to length 1."""
     zero_outputs: bool = False
     """The last matrix of each residual branch, and an untied output layer, start at zero."""
+
+    image_size: Annotated[int, pydantic.Field(ge=1, le=4096)] = 224
+    """The side of a picture, or for a detector, its shorter side."""
+    patch_size: Count = 16
+    """The side of a picture's patch, or the steps in a series' patch."""
+    stages: tuple[Layers, ...] | None = None
+    """The blocks in each stage, which makes a Swin of a ViT. `window` is then a window's side."""
+    resnet: tuple[Layers, Layers, Layers, Layers] = (3, 4, 6, 3)
+    """The blocks in each stage of a detector's ResNet."""
+    resnet_width: Count = 64
+    queries: Count = 100
+    """The most objects that a detector finds in a picture."""
+    mel_bins: Count = 80
+    sound_tokens: Count = 1500
+    """What a speech encoder reads at once, at 50 a second."""
+    blanked_token: Whole | None = None
+    """As in ESM-2, this token's vector is zero, and the others are scaled to make up for it."""
+    contact_head: bool = False
+    """The weights with which ESM-2 reads contacts off its attention."""
+    horizon: Count = 96
+    """The steps that a forecast looks ahead, from the last `context` steps."""
 
     dropout: Rate = 0.0
     """On the embeddings and on each residual branch. 0 turns all dropout off."""
@@ -117,6 +140,10 @@ class ModelConfig(Settings):
     def hidden(self) -> int:
         return self.feed_forward or 4 * self.width
 
+    @property
+    def widest(self) -> int:
+        return int(self.width * 2 ** (len(self.stages or (1,)) - 1))
+
     def mechanisms(self, layers: int) -> list[Mechanism]:
         """The self-attention of each layer of a stack."""
         known = {
@@ -129,6 +156,11 @@ class ModelConfig(Settings):
         }
         names = self.attention.split(",")
         return [known[names[layer % len(names)]] for layer in range(layers)]
+
+    @pydantic.field_validator("stages", "resnet", mode="before")
+    @classmethod
+    def _counts(cls, value: object) -> object:
+        return str(value).split(",") if isinstance(value, str | int) else value
 
     @pydantic.field_validator("attention", mode="before")
     @classmethod

@@ -25,6 +25,8 @@ class Work:
     config: ModelConfig
     outputs: int
     passes: tuple[Pass, ...]
+    stem: int = 0
+    """The FLOPs before the first stack."""
 
     @property
     def tokens(self) -> int:
@@ -38,7 +40,7 @@ class Work:
         c = self.config
         queries, keys = 2 * c.width * c.heads * c.depth, 2 * c.width * c.groups * c.depth
         feed_forward = (3 if c.gated else 2) * c.width * c.hidden
-        total = 6 * self.tokens * c.width * self.outputs
+        total = self.stem + 6 * self.tokens * c.width * self.outputs
         for layers, length, source in self.passes:
             uses = length * (queries + keys + feed_forward)
             uses += length * queries + source * keys if source else 0

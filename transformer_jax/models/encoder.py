@@ -81,6 +81,8 @@ class TextEncoder(nnx.Module):
             self.head[head] = WordHead(config, vocabulary, compute, rngs)
         elif head is not None:
             self.head[head] = LabelHead(config, labels, head == "classes", compute, rngs)
+        maps = config.layers * config.heads
+        self.contacts = Linear(maps, 1, rngs=rngs) if config.contact_head else None
         self.config, self.vocabulary, self.kind = config, vocabulary, head
 
     def __call__(
@@ -108,13 +110,23 @@ class TextEncoder(nnx.Module):
     ) -> Vectors:
         check_ids(ids, self.vocabulary)
         keys = split(dropout_key, 2)
-        x = self.encoder_stem(self.embedding(ids), positions_of(ids, segments), keys[0], types)
+        x = self.embedding(ids)
+        if self.config.blanked_token is not None:
+            x *= _making_up(ids != self.config.blanked_token, segments)[..., None]
+        x = self.encoder_stem(x, positions_of(ids, segments), keys[0], types)
         return self.encoder(x, segments, dropout_key=keys[1])
 
     def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
         if self.kind is None:
             return hidden
         return self.head[self.kind](hidden, self.embedding if self.kind == "words" else dropout_key)
+
+
+def _making_up(kept: Array, segments: Segments) -> Float[Array, "batch length"]:
+    """Each kept token's factor, such that its text weighs as if the usual 12% were blanked."""
+    segments = jnp.ones(kept.shape) if segments is None else segments
+    same = segments[:, :, None] == segments[:, None]
+    return 0.88 * kept * same.sum(axis=2) / jnp.maximum((same & kept[:, None]).sum(axis=2), 1)
 
 
 def first_vectors(hidden: Vectors, segments: Segments) -> Float[Array, "batch width"]:

@@ -1,7 +1,7 @@
 """The recurrent encoder-decoder, without attention, with Bahdanau's, and with Luong's."""
 
 import functools
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class DecoderStep(nnx.Module):
     def __init__(self, config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> None:
         assert config.recurrent is not None
         width, layers = config.width, config.decoder_layers or config.layers
-        how = {"compute": compute, "rngs": rngs}
+        how: dict[str, Any] = {"compute": compute, "rngs": rngs}
         linear = functools.partial(Linear, axes=("embed", None), compute=compute, rngs=rngs)
         self.cells = nnx.List([Cell(config.recurrent, width, width, **how) for _ in range(layers)])
         self.start = linear(width, layers * width)
@@ -171,14 +171,14 @@ class RecurrentEncoderDecoder(nnx.Module):
         tokens = decoder.cells[0].input(dropout(self._embed(ids.T), rate, keys[1]))
         projected = decoder.keys(encoded)
 
-        def step(carry: Carry, part: tuple[Array, Carry, Array, Array]) -> tuple[Carry, object]:
+        def step(carry: Carry, part: tuple[Array, Carry, Array, Array]) -> tuple[Carry, Any]:
             token, start, fresh, allowed = part
             carry = jax.tree.map(lambda a, b: jnp.where(fresh, a.T, b.T).T, start, carry)
             return decoder(carry, token, Source(encoded, projected, allowed[:, None]))
 
         parts = tokens, starts, _edges(segments)[0].T, allowed.swapaxes(0, 1)
         outputs, weights = jax.lax.scan(step, jax.tree.map(lambda x: x[0], starts), parts)[1]
-        if weights is not None:
+        if decoder.cross_attention is not None:
             probe.record(decoder.cross_attention, lambda: weights.transpose(1, 2, 0, 3))
         return dropout(outputs.swapaxes(0, 1), rate, keys[2])
 

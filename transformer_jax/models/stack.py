@@ -67,7 +67,7 @@ def block_parts(
         config.heads,
         kv_heads=config.kv_heads,
         head_size=config.head_size,
-        bias=config.attention_bias,
+        bias=config.attention_bias and (True, config.key_bias, True, True),
         qk_norm=config.qk_norm,
         scale=None if config.scale_scores else 1.0,
         dropout=config.attention_dropout if config.dropout else 0.0,
@@ -95,6 +95,12 @@ def block_parts(
     }
 
 
+def add_lora(blocks: nnx.Module, rank: int, rngs: nnx.Rngs) -> None:
+    for _, part in nnx.iter_modules(blocks):
+        if rank and isinstance(part, Linear):
+            part.add_lora(rank, rngs)
+
+
 def positions_of(x: Array, segments: Segments) -> Int[Array, "#batch length"]:
     return jnp.arange(x.shape[1])[None] if segments is None else positions_in(segments)
 
@@ -120,10 +126,7 @@ class Stack(nnx.Module):
         sizes = config.heads, config.relative_buckets, config.relative_reach
         relative = config.positions == "relative"
         self.relative = RelativePositions(*sizes, causal=causal, rngs=rngs) if relative else None
-        if config.lora_rank:
-            for _, part in nnx.iter_modules(self.blocks):
-                if isinstance(part, Linear):
-                    part.add_lora(config.lora_rank, rngs)
+        add_lora(self.blocks, config.lora_rank, rngs)
         self.config, self.causal, self.compute = config, causal, compute
 
     def __call__(
@@ -133,14 +136,21 @@ class Stack(nnx.Module):
         encoded: Vectors | None = None,
         encoded_segments: Segments = None,
         *,
+        places: Vectors | None = None,
+        encoded_places: Vectors | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
-        """The full pass. `encoded` is an encoder's output, for a stack with cross-attention."""
+        """The full pass. `encoded` is an encoder's output, for a stack with cross-attention.
+
+        The places, if any, are added in every layer to what becomes a query or a key.
+        """
         layout = self._layout(segment_mask(segments, causal=self.causal), positions_of(x, segments))
-        cross_mask = Mask(False, segments, encoded_segments)
+        layout, cross_mask = layout._replace(added=places), Mask(False, segments, encoded_segments)
 
         def run(block: Block, x: Vectors, key: Key) -> Vectors:
-            memory = None if encoded is None else Memory(block.remember(encoded), cross_mask)
+            memory = None
+            if encoded is not None:
+                memory = Memory(block.remember(encoded, encoded_places), cross_mask)
             return block.run(x, layout, memory, dropout_key=key)[0]
 
         if self.compute.remat and not probe.is_on():

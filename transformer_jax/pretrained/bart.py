@@ -15,8 +15,32 @@ PARTS = {
     "feed_forward.down": "fc2",
     "feed_forward_norm": "final_layer_norm",
 }
-SHARED = {"attention_heads": 16, "ffn_dim": 4096}
-"""Their encoder and decoder can differ in these, and ours cannot."""
+
+
+def shape_keys(layers: int, width: int, heads: int, inner: int, activation: str) -> dict[str, Any]:
+    """The keys that BART's relatives share, given a family's defaults."""
+    return {
+        "layers": ("encoder_layers", layers),
+        "decoder_layers": ("decoder_layers", layers),
+        "width": ("d_model", width),
+        "heads": ("encoder_attention_heads", heads),
+        "feed_forward": ("encoder_ffn_dim", inner),
+        "activation": ("activation_function", activation),
+    }
+
+
+class TwoStacks(Family):
+    """Their encoder and decoder can differ in heads and inner width, and ours cannot."""
+
+    def settings(self, config: Json) -> dict[str, Any]:
+        for key in ("attention_heads", "ffn_dim"):
+            if config.get(f"decoder_{key}") != config.get(f"encoder_{key}"):
+                raise self.unsupported(f"decoder_{key}", "another than its encoder's")
+        return super().settings(config)
+
+    def config(self, model: ModelConfig) -> dict[str, Any]:
+        own = {"decoder_attention_heads": model.heads, "decoder_ffn_dim": model.hidden}
+        return super().config(model) | own
 
 
 def _stack(name: str) -> dict[str, str]:
@@ -26,19 +50,13 @@ def _stack(name: str) -> dict[str, str]:
     }
 
 
-class Bart(Family):
+class Bart(TwoStacks):
     name, base = "bart", "model."
     architectures = dict.fromkeys(("summarisation", "translation"), "BartForConditionalGeneration")
     fixed = POST_NORM | {"output_bias": True}
-    keys = {
+    keys = shape_keys(12, 1024, 16, 4096, "gelu") | {
         "vocabulary": ("vocab_size", 50265),
-        "layers": ("encoder_layers", 12),
-        "decoder_layers": ("decoder_layers", 12),
-        "width": ("d_model", 1024),
-        "heads": ("encoder_attention_heads", 16),
-        "feed_forward": ("encoder_ffn_dim", 4096),
         "context": ("max_position_embeddings", 1024),
-        "activation": ("activation_function", "gelu"),
         "scale_embeddings": ("scale_embedding", False),
         "tie_embeddings": ("tie_word_embeddings", True),
         "dropout": ("dropout", 0.1),
@@ -54,18 +72,14 @@ class Bart(Family):
     ignored = r"(en|de)coder\.version"
 
     def settings(self, config: Json) -> dict[str, Any]:
-        for key, default in SHARED.items():
-            if config.get(f"decoder_{key}", default) != config.get(f"encoder_{key}", default):
-                raise self.unsupported(f"decoder_{key}", "another than its encoder's")
         settings = super().settings(config)
         # Unlike RoBERTa's, its config leaves the unused positions out of the count.
         return settings | {"context": settings["context"] + self.unused_positions}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        config = super().config(model) | {"max_position_embeddings": model.context}
-        return config | {f"decoder_{key}": config[f"encoder_{key}"] for key in SHARED}
+        return super().config(model) | {"max_position_embeddings": model.context}
 
     def link(self, weight: str, model: ModelConfig) -> Link | None:
         if weight == "output_bias":
-            return Link(("final_logits_bias",), row=True, optional=True)
+            return Link(("final_logits_bias",), spare_axes=1, optional=True)
         return super().link(weight, model)

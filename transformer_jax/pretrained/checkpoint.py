@@ -14,19 +14,21 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.pretrained import generation, sentence_models, tensors
+from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
 from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
 from transformer_jax.storage import Folder
 
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    preprocessing.FILE,
     *tokenizer_files.NAMES,
     *sentence_models.NAMES,
 )
 WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors")
 HEADS = {"classification": "classes", "tagging": "tags", "question-answering": "spans"}
-WRITERS = ("language-model", "translation", "summarisation")
+HEADS |= {"image-classification": "classes", "detection": "objects", "residue-tagging": "tags"}
+WRITERS = ("language-model", "translation", "summarisation", "speech-recognition")
 
 
 class Checkpoint:
@@ -49,6 +51,7 @@ class Checkpoint:
         self.family = FAMILIES[kind]
         self.task = self._own_task()
         self._model: dict[str, Any] = self.family.settings(self.config) | {"family": kind}
+        self._model |= self.family.more_settings(self._json)
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -85,10 +88,13 @@ class Checkpoint:
     def _generation(self) -> dict[str, Any]:
         """Older checkpoints keep these settings in their config."""
         ids = {key: self.config.get(key) for key in ("eos_token_id", "decoder_start_token_id")}
-        return ids | (self._json("generation_config.json") or self.config)
+        found = ids | (self._json("generation_config.json") or self.config)
+        return {key: found[key] for key in found.keys() - self.family.own_generation}
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.family.reads_text:
+            return None
         tokenizer = Tokenizer.load(self._folder.place)
         if (start := self._generation.get("decoder_start_token_id")) is not None:
             tokenizer.start, tokenizer.settings["decoder_start_token"] = (
@@ -99,8 +105,10 @@ class Checkpoint:
 
     @property
     def facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"opens": bool(self.tokenizer.frame.before)}
-        if self.task in ("classification", "tagging"):
+        facts = self.family.facts(self._json)
+        if self.tokenizer:
+            facts["opens"] = bool(self.tokenizer.frame.before)
+        if HEADS.get(self.task) in ("classes", "tags", "objects"):
             count = self.config.get("num_labels", 2)
             names = self.config.get("id2label") or {i: f"LABEL_{i}" for i in range(count)}
             facts[HEADS[self.task]] = [str(names[key]) for key in sorted(names, key=int)]
@@ -118,7 +126,7 @@ class Checkpoint:
         """A checkpoint's own output layer wins over a config that says that it is tied."""
         output = self._find("output.table") or self._find("head.words.output.table")
         if not (output and (table := self._find("embedding.table"))):
-            return bool(self._model["tie_embeddings"])
+            return bool(self._model.get("tie_embeddings", True))
         return np.array_equal(self.tensors.read(output), self.tensors.read(table))
 
     def _link(self, weight: str) -> Link | None:

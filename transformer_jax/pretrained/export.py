@@ -18,13 +18,13 @@ from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, sentence_models, tensors
 from transformer_jax.pretrained.checkpoint import WRITERS
-from transformer_jax.pretrained.family import FAMILIES, Family
+from transformer_jax.pretrained.family import FAMILIES, Family, Json
 from transformer_jax.storage import TEMPORARY, writing
 
 NO_MATTER = (
     *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),
     *("pooling", "unit_embeddings"),
-    *("alignment", "window", "global_tokens", "compression"),  # What uses these is in the way.
+    *("alignment", "global_tokens", "compression"),  # What uses these is in the way.
     "tie_embeddings",  # Any family can store an output layer of its own.
 )
 
@@ -34,10 +34,16 @@ def _effective(model: ModelConfig, task: str) -> dict[str, Any]:
     settings = {key: value for key, value in model if key not in NO_MATTER}
     settings |= {"kv_heads": model.groups, "head_size": model.depth, "feed_forward": model.hidden}
     settings["decoder_layers"] = (
-        (model.decoder_layers or model.layers) if task in WRITERS[1:] else 0
+        (model.decoder_layers or model.layers) if task in (*WRITERS[1:], "detection") else 0
     )
     settings["pooler"] = model.pooler if task == "classification" else None
     unused = [kind for kind in ("rotary", "relative") if kind not in model.positions]
+    unused += ["layers"] if model.stages else ["window"]
+    if task == "image-classification":
+        settings["pooling"] = None if model.stages else model.pooling
+        unused += ["context", "scale_embeddings", "vocabulary"]
+    elif task == "detection":
+        unused += ["image_size"]
     return {key: value for key, value in settings.items() if not key.startswith(tuple(unused))}
 
 
@@ -72,27 +78,30 @@ def export(
     model: ModelConfig,
     decode: DecodeConfig,
     weights: Weights,
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     labels: Sequence[str],
+    facts: Json,
 ) -> None:
     """The folder appears whole or not at all."""
-    family, table = find_family(model, task), weights["embedding.table"]
-    config = {"pad_token_id": tokenizer.role("pad_token")} | family.config(model)
-    config |= {"architectures": [family.architectures[task]], "dtype": table.dtype.name}
-    if model.tie_embeddings and not config["tie_word_embeddings"]:
-        weights = weights | {"output.table": table}
+    family, dtype = find_family(model, task), next(x.dtype for x in weights.values() if x.ndim > 1)
+    config = {"pad_token_id": tokenizer and tokenizer.role("pad_token")} | family.config(model)
+    config |= {"architectures": [family.architectures[task]], "dtype": dtype.name}
+    if model.tie_embeddings and not config.get("tie_word_embeddings", True):
+        weights = weights | {"output.table": weights["embedding.table"]}
     if labels:
         config |= {
             "id2label": dict(enumerate(labels)),
             "label2id": {n: i for i, n in enumerate(labels)},
         }
-    files = {"config.json": config, "tokenizer_config.json": _tokenizer_config(tokenizer, model)}
-    if task in WRITERS:
+    files = {"config.json": config, **family.files(model, facts)}
+    if tokenizer:
+        files["tokenizer_config.json"] = _tokenizer_config(tokenizer, model)
+    if tokenizer and task in WRITERS:
         ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
         ids |= {} if task == "language-model" else {"decoder_start_token_id": tokenizer.start}
         config |= ids | {"forced_eos_token_id": None}
         padding = tokenizer.end if config["pad_token_id"] is None else config["pad_token_id"]
-        files["generation_config.json"] = (
+        files["generation_config.json"] = files.get("generation_config.json", {}) | (
             ids | {"pad_token_id": padding} | generation.generation_config(decode)
         )
     if task == "embedding":
@@ -104,16 +113,17 @@ def export(
             for name, content in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_text(json.dumps(content, indent=1), "utf-8")
-            (partial / "tokenizer.json").write_text(tokenizer.description, "utf-8")
+            if tokenizer:
+                (partial / "tokenizer.json").write_text(tokenizer.description, "utf-8")
             base = "" if task == "embedding" else family.base
-            tensors.write(partial, _their_tensors(family, model, weights, base))
+            tensors.write(partial, _their_tensors(family, model, weights, base, dtype))
             os.replace(partial, out)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def _their_tensors(
-    family: Family, model: ModelConfig, weights: Weights, base: str
+    family: Family, model: ModelConfig, weights: Weights, base: str, dtype: Any
 ) -> Iterator[tuple[str, np.ndarray]]:
     parts = defaultdict(list)
     for name in weights:
@@ -125,7 +135,7 @@ def _their_tensors(
             parts[theirs.replace("~", base)].append((link.third or 0, name, link))
     for theirs, found in parts.items():
         pieces = [link.theirs(np.asarray(weights[name])) for _, name, link in sorted(found)]
-        yield theirs, np.concatenate(pieces, axis=-1).astype(weights["embedding.table"].dtype)
+        yield theirs, np.concatenate(pieces, axis=-1).astype(dtype)
 
 
 def _tokenizer_config(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
+LEAVES |= {"mean": "running_mean", "variance": "running_var"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +32,27 @@ class Link:
     names: tuple[str, ...]
     """A checkpoint may use any of them. An export uses the first."""
     transposed: bool = False
+    """Their first two axes, outputs and inputs, are our last two the other way round."""
     third: int | None = None
     """Its place in a fused tensor of queries, keys and values."""
     unused_rows: int = 0
-    row: bool = False
-    """A vector that is stored as a matrix of one row."""
+    spare_axes: int = 0
+    """Leading axes of size 1 that only they have."""
     optional: bool = False
     """A constant that is all zeros in a checkpoint that leaves it out."""
 
     def ours(self, tensor: np.ndarray) -> np.ndarray:
         if self.third is not None:
             tensor = np.array_split(tensor, 3, axis=-1)[self.third]
-        tensor = tensor[0] if self.row else tensor[self.unused_rows :]
-        return tensor.T if self.transposed else tensor
+        tensor = tensor.reshape(tensor.shape[self.spare_axes :])[self.unused_rows :]
+        return np.moveaxis(tensor, (0, 1), (-1, -2)) if self.transposed else tensor
 
     def theirs(self, weight: np.ndarray) -> np.ndarray:
         """Thirds are joined by the caller."""
         if self.unused_rows:
             weight = np.pad(weight, ((self.unused_rows, 0), (0, 0)))
-        return weight.T if self.transposed else weight[None] if self.row else weight
+        weight = np.moveaxis(weight, (-1, -2), (0, 1)) if self.transposed else weight
+        return weight[(None,) * self.spare_axes]
 
 
 class Family:
@@ -71,6 +74,10 @@ class Family:
     ignored: ClassVar[str] = "(?!)"
     """Tensors that transformers does not use for our tasks either."""
     unused_positions: ClassVar[int] = 0
+    reads_text: ClassVar[bool] = True
+    """Otherwise it has no tokenizer."""
+    own_generation: ClassVar[tuple[str, ...]] = ()
+    """Generation settings that its task sees to."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -86,8 +93,21 @@ class Family:
             if found["activation"] not in ACTIVATIONS:
                 raise self.unsupported(self.keys["activation"][0], found["activation"])
             found["activation"] = ACTIVATIONS[found["activation"]]
-        found["context"] -= self.unused_positions
+        if self.unused_positions:
+            found["context"] -= self.unused_positions
         return {"scale_embeddings": False, **self.fixed, **found}
+
+    def more_settings(self, read: Callable[[str], Json]) -> dict[str, Any]:
+        """The model settings that are in other files, which `read` gives by name."""
+        return {}
+
+    def facts(self, read: Callable[[str], Json]) -> dict[str, Any]:
+        """What its task must know beside the settings and the labels."""
+        return {}
+
+    def files(self, model: ModelConfig, facts: Json) -> dict[str, Any]:
+        """The JSON files, or parts of them, from which the last two would read the same again."""
+        return {}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
         """The `config.json` nearest to our settings."""
@@ -104,13 +124,16 @@ class Family:
     def link(self, weight: str, model: ModelConfig) -> Link | None:
         """None if this family has no such weight."""
         module, _, leaf = weight.rpartition(".")
-        layer = re.search(r"\d+", module)
-        theirs = self.modules.get(re.sub(r"\d+", "#", module))
+        layers = re.findall(r"\d+", module)
+        general = re.sub(r"\d+", "#", module)
+        if general not in self.modules and len(layers) > 1:  # The table may spell out a stage.
+            general = general.replace("#", layers.pop(0), 1)
+        theirs = self.modules.get(general)
         if theirs is None or leaf not in LEAVES:
             return None
-        theirs = theirs.replace("#", layer[0] if layer else "")
+        theirs = theirs.replace("#", "{}")
         return Link(
-            tuple(f"{name}.{LEAVES[leaf]}" for name in theirs.split("|")),
+            tuple(f"{name.format(*layers)}.{LEAVES[leaf]}" for name in theirs.split("|")),
             transposed=leaf == "kernel",
             unused_rows=self.unused_positions if module.endswith("stem.positions") else 0,
         )

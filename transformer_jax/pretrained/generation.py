@@ -20,6 +20,7 @@ KEYS = {
     "forced_last_token": "forced_eos_token_id",
     "end_tokens": "eos_token_id",
     "banned_tokens": "suppress_tokens",
+    "banned_first_tokens": "begin_suppress_tokens",
 }
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None}
 UNSUPPORTED = {
@@ -28,7 +29,7 @@ UNSUPPORTED = {
     **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_strings")),
-    **dict.fromkeys(("begin_suppress_tokens", "forced_decoder_ids", "dola_layers")),
+    **dict.fromkeys(("forced_decoder_ids", "dola_layers")),
     "exponential_decay_length_penalty": None,
 }
 """With the value at which each does nothing."""

@@ -4,13 +4,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from transformer_jax.errors import UserError
 from transformer_jax.report import pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_BARS = 200
 GREEN, RED, GREY = "#2e9e4f", "#d43d3d", "#8a9099"
 COLOURS = {
     **dict.fromkeys(("positive", "pos", "1", "label_1"), GREEN),
@@ -18,14 +16,6 @@ COLOURS = {
     "neutral": GREY,
 }
 OTHER_COLOURS = ("#3b78b5", "#e08a1e", "#8561b3", "#2aa5b5", "#8c6146", "#c964a8")
-
-
-def check(path: str, labels: Sequence[str], bars: int) -> None:
-    pictures.check_suffix(path)
-    if len(labels) < 2:
-        raise UserError("--plot draws the labels of a classifier, and this model is none.")
-    if not 0 < bars <= MOST_BARS:
-        raise UserError(f"--plot draws 1 to {MOST_BARS} texts. Give it that many.")
 
 
 def draw(

@@ -2,14 +2,17 @@
 
 import abc
 import dataclasses
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
+from transformer_jax.data import fasta, files
 from transformer_jax.data.batches import Batches, BatchSize
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.tokenizer import Tokenizer
@@ -55,7 +58,7 @@ class Loss(NamedTuple):
 class Known(NamedTuple):
     """What a trained model brings beside its weights."""
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     facts: dict[str, Any]
     """What its task learned from the data, such as the labels."""
 
@@ -77,15 +80,32 @@ class Task(abc.ABC):
     """The kind of model, such as "encoder". Tasks of one body can start from each other."""
     weighs: ClassVar[str | None] = None
     """What a loss's weight counts, if that is worth reporting."""
+    reads_text: ClassVar[bool] = True
+    """Otherwise it has no tokenizer."""
+    takes_files: ClassVar[bool] = False
+    """An input is a whole file, given by its path."""
+    splits_itself: ClassVar[bool] = False
+    """A part of `data.train` is kept for testing, and scored unless there is a `data.test`."""
+    one_line: ClassVar[bool] = True
+    """The command line prints each result on one line."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             TASKS.update(dict.fromkeys((cls.name, *vars(cls).get("aliases", ())), cls))
 
     def __init__(self, setup: Setup, known: Known) -> None:
-        self.setup, (self.tokenizer, self.facts) = setup, known
+        self.setup, self.known, self.facts = setup, known, known.facts
         self.context = setup.model.context
-        self.vocabulary = setup.model.vocabulary or self.tokenizer.size
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.known.tokenizer is None:
+            raise AttributeError(f"The task {self.name} has no tokenizer.")
+        return self.known.tokenizer
+
+    @property
+    def vocabulary(self) -> int:
+        return self.setup.model.vocabulary or self.tokenizer.size
 
     # Training
 
@@ -124,11 +144,11 @@ class Task(abc.ABC):
 
     def files(self, data: TrainingData) -> dict[str, str]:
         """What a run folder holds of the task, by file name."""
-        files = self.tokenizer.files() | {FACTS: json.dumps(self.facts)}
-        if not self.setup.data.valid:
+        kept = (self.tokenizer.files() if self.reads_text else {}) | {FACTS: json.dumps(self.facts)}
+        if not (self.setup.data.valid or self.splits_itself):
             rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in data.valid)
-            files[HELD_OUT] = "".join(f"{row}\n" for row in rows)
-        return files
+            kept[HELD_OUT] = "".join(f"{row}\n" for row in rows)
+        return kept
 
     def as_row(self, example: Any) -> dict[str, Any]:
         """An example as a JSON object that `read` takes."""
@@ -172,9 +192,23 @@ class Task(abc.ABC):
         """The model's attention weights on one input."""
         raise UserError(f"The task {self.name} does not show its attention.")
 
+    def inputs_at(self, place: str) -> Iterable[str]:
+        """The inputs in a file, folder or glob: for text, each line, or each record of FASTA."""
+        found, encoding = files.find(place), self.setup.data.encoding
+        if self.takes_files:
+            return [file.name for file in found]
+        return itertools.chain.from_iterable(
+            fasta.read(file, encoding)
+            if file.suffix in fasta.SUFFIXES
+            else files.without_line_feeds(file.lines(encoding))
+            for file in found
+        )
+
     def is_one(self, inputs: Any) -> bool:
         """Whether a caller has given one input, and not a list of them."""
-        return isinstance(inputs, str | Mapping)
+        return isinstance(inputs, str | Mapping) or (
+            self.takes_files and isinstance(inputs, os.PathLike)
+        )
 
     def brief(self, result: Result) -> Any:
         """The main part of a result: what calling a loaded model returns."""
@@ -190,9 +224,9 @@ class Task(abc.ABC):
     def labels(self) -> list[str]:
         return []
 
-    def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
+    def for_export(self) -> tuple[str, Tokenizer | None, DecodeConfig]:
         """The task's name among the families, and all that makes others read and write as we do."""
-        return self.name, self.tokenizer, self.setup.decode
+        return self.name, self.known.tokenizer, self.setup.decode
 
 
 def find_task(name: str) -> type[Task]:

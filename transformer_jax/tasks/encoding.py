@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 
 from transformer_jax import sharding
 from transformer_jax._flax import nnx
-from transformer_jax.data import corpus, holdout
+from transformer_jax.data import corpus
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
+from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Listed
 from transformer_jax.data.files import digest
+from transformer_jax.data.holdout import read_splits
 from transformer_jax.data.spelling import spell
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
@@ -45,23 +47,17 @@ class EncoderTask(Task):
         cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
     ) -> tuple[Self, TrainingData]:
         data = setup.data
-        every = cls.read(corpus.training_place(data), data)
-        if data.test:  # A mistake in it should show now, and not after training.
-            cls.read(data.test, data)
-        if data.valid:
-            train, valid = every, cls.read(data.valid, data)
-        else:
-            train, valid = holdout.split(every, [cls.texts(e)[0] for e in every], data.holdout)
-        if known or data.tokenizer:
-            tokenizer = known.tokenizer if known else Tokenizer.load(str(data.tokenizer))
+        every, train, valid = read_splits(cls.read, lambda example: cls.texts(example)[0], data)
+        train = cls.fit_to_train(train, valid, data)
+        if known and known.tokenizer:
+            tokenizer = known.tokenizer
+        elif data.tokenizer:
+            tokenizer = Tokenizer.load(data.tokenizer)
         else:
             texts = [part for example in train for part in cls.texts(example)]
             tokenizer = Tokenizer(corpus.learn_from(texts, data, sum(map(len, texts))))
         tokenizer = tokenizer.for_encoders()
         task = cls(setup, Known(tokenizer, cls.learn(every, known.facts if known else {})))
-        log.info(
-            "%s examples to train on, and %s to validate on.", f"{len(train):,}", f"{len(valid):,}"
-        )
         prints = text.fingerprints(digest(every), valid, tokenizer)
         return task, TrainingData(task.batches(train, size, seed), valid, prints)
 
@@ -78,6 +74,12 @@ class EncoderTask(Task):
     @abc.abstractmethod
     def texts(cls, example: Any) -> Sequence[str]:
         """An example's texts. The first is never on both sides of a held-out split."""
+
+    @classmethod
+    def fit_to_train(
+        cls, train: Sequence[Any], valid: Sequence[Any], data: DataConfig
+    ) -> Sequence[Any]:
+        return train
 
     @classmethod
     def learn(cls, examples: Sequence[Any], facts: dict[str, Any]) -> dict[str, Any]:

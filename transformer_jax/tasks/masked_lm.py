@@ -111,8 +111,12 @@ class MaskedLanguageModelling(CorpusTask):
         return {"perplexity": perplexity(loss)}, []
 
     def samples(self, model: Any, mesh: Mesh, examples: Sequence[Record]) -> Samples:
-        starts = [text[:300].split()[:20] for (text,) in examples[:10]]
-        texts = [" ".join([*w[: len(w) // 2], "[MASK]", *w[len(w) // 2 + 1 :]]) for w in starts]
+        texts = []
+        for (text,) in examples[:10]:
+            space = " " if len(text[:300].split()) > 1 else ""  # A protein has letters for words.
+            parts = text[:300].split()[:20] if space else list(text[:40])
+            parts[len(parts) // 2] = "[MASK]"
+            texts.append(space.join(parts))
         results = self.predict(model, mesh, dict(enumerate(texts)), self.setup.decode)
         return [{"text": t, "output": r["text"]} for t, r in zip(texts, results, strict=True)]
 

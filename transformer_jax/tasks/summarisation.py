@@ -10,7 +10,7 @@ import regex
 from transformer_jax.data.batches import BatchSize
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.tables import Record
-from transformer_jax.errors import UserError
+from transformer_jax.extras import need
 from transformer_jax.tasks.base import Known, Scores, Setup, TrainingData
 from transformer_jax.tasks.translation import Translation
 
@@ -52,14 +52,10 @@ class Summarisation(Translation):
 
 
 def _scorer() -> Any:
-    try:
-        from rouge_score import rouge_scorer, tokenizers
-    except ImportError:
-        raise UserError(
-            "ROUGE needs the extra `summarisation`. Install it with: pip install rouge-score"
-        ) from None
+    rouge_scorer = need("rouge_score.rouge_scorer", "summarisation")
+    tokenizers = need("rouge_score.tokenizers", "summarisation")
 
-    class AnyScript(tokenizers.DefaultTokenizer):
+    class AnyScript(tokenizers.DefaultTokenizer):  # type: ignore[name-defined]
         """The library's own drops every letter outside ASCII, and would score Persian 0."""
 
         def tokenize(self, text: str) -> Sequence[str]:

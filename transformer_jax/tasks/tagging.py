@@ -16,7 +16,8 @@ from transformer_jax.data.offsets import Span, token_spans
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
-from transformer_jax.tasks.encoding import Encoded, EncoderTask
+from transformer_jax.tasks.encoding import Encoded
+from transformer_jax.tasks.tokens import TokenTask
 
 WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}\u200c\u200d]--\p{Han}]+|\S", regex.VERSION1)
 """Words in raw text. A word of an annotated file, such as `U.S.`, may be several of these."""
@@ -28,10 +29,9 @@ class Entity(NamedTuple):
     last: int
 
 
-class Tagging(EncoderTask):
+class Tagging(TokenTask):
     name = "tagging"
     aliases = ("token-classification", "ner")
-    head = "tags"
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Tagged]:
@@ -57,13 +57,6 @@ class Tagging(EncoderTask):
             for first, (_, end) in zip(firsts, words, strict=True)
         ]
 
-    def _windows(self, length: int) -> Iterator[tuple[slice, slice]]:
-        """What each window reads, and the middle part of it whose tags are taken."""
-        margin = self.room // 8 if length > self.room else 0
-        for start in range(0, length, self.room - 2 * margin):
-            first = max(start - margin, 0)
-            yield slice(first, first + self.room), slice(start, start + self.room - 2 * margin)
-
     def encode(self, examples: Sequence[Tagged]) -> Iterator[Encoded]:
         numbers = encoding.label_numbers((t for e in examples for t in e.tags), self.labels)
         inside = {
@@ -71,7 +64,6 @@ class Tagging(EncoderTask):
             for i, name in enumerate(self.labels)
             if f"I-{name[2:]}" in self.labels
         }
-        frame = self.tokenizer.frame
         for example in examples:
             (text,), own = self.texts(example), _spans_of(example.tokens)
             words = [match.span() for match in WORDS.finditer(text)]
@@ -83,33 +75,16 @@ class Tagging(EncoderTask):
                     tag = numbers[example.tags[word]]
                     targets[first] = tag if start == own[word][0] else inside.get(tag, tag)
                     weights[first] = 1
-            for read, taken in self._windows(len(ids)):
-                inputs, types = frame(ids[read])
-                counted = np.zeros_like(weights)
-                counted[taken] = weights[taken]
-                around = len(frame.before), len(frame.after)
-                labelled = {
-                    "targets": np.pad(targets[read], around),
-                    "weights": np.pad(counted[read], around),
-                }
-                yield {"inputs": inputs, "types": types, **labelled}
+            yield from self.in_windows(ids, targets, weights)
 
     def _tag(
         self, model: Any, mesh: Mesh, texts: Sequence[str], words: Sequence[Sequence[Span]]
     ) -> list[list[tuple[str, float]]]:
         """Each word's tag and its probability, which are those of its first token."""
         tokenised = list(map(self._tokenise, texts, words))
-        framed = (
-            self.tokenizer.frame(ids[r]) for ids, _ in tokenised for r, _ in self._windows(len(ids))
-        )
-        rows = [{"ids": ids, "types": types} for ids, types in framed]
-        logits = iter(encoding.run_encoder(encoding.head_logits, model, mesh, rows))
         found = []
-        for ids, firsts in tokenised:
-            chances = np.zeros((len(ids), len(self.labels)))
-            for read, taken in self._windows(len(ids)):
-                skipped = len(self.tokenizer.frame.before) + taken.start - read.start
-                chances[taken] = encoding.softmax(next(logits)[skipped:])[: len(ids[taken])]
+        every = self.chances(model, mesh, [ids for ids, _ in tokenised])
+        for (_, firsts), chances in zip(tokenised, every, strict=True):
             tags = [(self.labels[row.argmax()], float(row.max())) for row in chances]
             found.append([("O", 1.0) if first is None else tags[first] for first in firsts])
         return found

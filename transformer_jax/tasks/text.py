@@ -39,7 +39,9 @@ class CorpusTask(Task):
         if setup.data.test:  # A mistake in it should show now, and not after training.
             sources.open_shards(setup.data.test, setup.data, cls.fields)
         host = jax.process_index(), jax.process_count()
-        text = corpus.prepare(setup.data, cls.fields, known and known.tokenizer, host, cls.adapt)
+        text = corpus.prepare(
+            setup.data, cls.fields, known.tokenizer if known else None, host, cls.adapt
+        )
         task = cls(setup, Known(text.tokenizer, cls.learn(text, known.facts if known else {})))
         if not setup.model.pretrained and task.vocabulary < text.tokenizer.size:
             raise UserError(

@@ -11,7 +11,7 @@ from transformer_jax.data.spelling import Spelled
 from transformer_jax.errors import UserError
 from transformer_jax.layers import probe
 
-MOST_TOKENS = 512
+MOST_TOKENS = 600
 
 
 class Patches(NamedTuple):
@@ -40,12 +40,13 @@ def check_length(tokens: int, context: int) -> None:
 
 
 def weights_of_one(
-    model: Any, inputs: Sequence[Any], run: Callable[..., Any] | None = None
+    model: Any, inputs: Sequence[Any], run: Callable[..., Any] | None = None, skipped: str = ""
 ) -> dict[str, list[np.ndarray]]:
     """Each layer's weights when `run(model, *inputs)`, or else the model, gets a batch of one."""
 
     def look(model: Any, batch: Any) -> Any:
-        return probe.attention_weights(model, lambda m: run(m, *batch) if run else m(*batch))
+        kinds = probe.attention_weights(model, lambda m: run(m, *batch) if run else m(*batch))
+        return {name: layers for name, layers in kinds.items() if name != skipped}
 
     found = jax.device_get(jax.jit(look)(model, [np.asarray(x)[None] for x in inputs]))
     if not found:

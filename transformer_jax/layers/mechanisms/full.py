@@ -45,15 +45,16 @@ class Mechanism:
 
     def remember(self, key: Heads, value: Heads, layout: Layout) -> Any:
         """The state after a prefill. Each of its arrays has the batch as its first axis."""
-        room = (0, 0), (0, 0), (0, layout.room), (0, 0)
+        room = (0, 0), (0, 0), (0, layout.room or 0), (0, 0)
         return jax.tree.map(lambda x: jnp.pad(x, room), KeysValues.of(key, value))
 
     def step(
         self, query: Heads, key: Heads, value: Heads, past: Any, scoring: Scoring, layout: Layout
     ) -> tuple[Heads, Any]:
         """The output for one new token, and the state with that token in it."""
-        memory = past.write(KeysValues.of(key, value), layout.mask.offset)
-        return self.attend(query, *memory.heads(), scoring, layout), memory
+        memory: KeysValues = past.write(KeysValues.of(key, value), layout.mask.offset)
+        key, value = memory.heads()
+        return self.attend(query, key, value, scoring, layout), memory
 
     def span(self, length: int) -> int:
         """The keys that a query costs, for counting arithmetic."""

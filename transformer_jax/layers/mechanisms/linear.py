@@ -67,7 +67,7 @@ def _divided(sums: Heads) -> Heads:
 
 
 def _sums_so_far(
-    query: Heads, key: Heads, value: Heads, starts: Int[Array, "batch length"], own: bool
+    query: Heads, key: Heads, value: Heads, starts: Int[Array, "batch length"], *, own: bool
 ) -> Heads:
     """Σ (q·k) v over the earlier tokens of a query's text, and with `own`, over itself too."""
     size = min(CHUNK, query.shape[1])

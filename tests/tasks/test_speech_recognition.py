@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import soundfile
+
+import transformer_jax as tj
+from tests.parity.compare import MEDIA
+from transformer_jax.tasks.speech_recognition import error_rates
+
+PITCHES = {"lo": 300, "hi": 3000}
+
+
+def tone(word, samples):
+    return 0.3 * np.sin(2 * np.pi * PITCHES[word] * np.arange(samples) / 16_000)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("speech"), ["file,text"]
+    for number, word in enumerate([*PITCHES] * 8):
+        soundfile.write(folder / f"{number}.wav", tone(word, 8000 + 400 * number), 16_000)
+        rows.append(f"{number}.wav,{word}")
+    (folder / "all.csv").write_text("\n".join(rows))
+    settings = {"data.train": folder / "all.csv", "model.pretrained": MEDIA / "whisper"}
+    return tj.train(
+        "speech-recognition",
+        folder / "run",
+        settings | {"train.steps": 150, "optimizer.learning_rate": 0.01},
+    )
+
+
+def test_fine_tuning_learns_the_words_and_a_long_recording_is_read_piece_by_piece(trained):
+    transcribe = tj.load(trained)
+    assert transcribe.evaluate()["wer"] == 0
+    long = np.concatenate(
+        [part for word in ("hi", "lo", "hi") for part in (tone(word, 11_000), np.zeros(3300))]
+    )
+    (found,) = transcribe.predict(long)
+    assert (found["text"], found["language"] in ("en", "de")) == ("hi lo hi", True)
+    assert transcribe(np.zeros(40_000)) == ""
+    cross = transcribe.attention(long[:8000]).views[-1]
+    assert cross.keys[:2] == ["0.0 s", "0.2 s"]
+    np.testing.assert_allclose(cross.weights.sum(axis=-1), 1, atol=1e-5)
+
+
+def test_a_long_recording_is_scored_but_not_trained_on_and_a_language_must_be_known(
+    trained, tmp_path
+):
+    for name in ("a", "b"):
+        soundfile.write(tmp_path / f"{name}.flac", tone("lo", 20_000 + ord(name)), 16_000)
+    (tmp_path / "long.txt").write_text("a LO LO\nb LO LO\n")
+    assert tj.evaluate(trained, {"data.test": tmp_path / "long.txt"})["examples"] == 2
+    with pytest.raises(tj.UserError, match=r"\.flac is over 1 seconds"):
+        tj.prepare(
+            "speech-recognition",
+            {"data.train": tmp_path / "long.txt", "model.pretrained": trained.path},
+        )
+    with pytest.raises(tj.UserError, match=r"no decode\.language=fr"):
+        tj.load(trained)(tmp_path / "a.flac", language="fr")
+
+
+def test_the_error_rate_ignores_case_and_punctuation():
+    assert error_rates(["IT'S A RED BALL", "GO"], ["It’s a ball, too.", "Go!"])["wer"] == 2 / 5

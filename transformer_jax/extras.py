@@ -1,0 +1,22 @@
+"""Libraries that only some tasks need."""
+
+import importlib
+from typing import Any
+
+from transformer_jax.errors import UserError
+
+PACKAGES = {
+    "vision": "pillow pycocotools",
+    "audio": "soundfile jiwer",
+    "summarisation": "rouge-score",
+}
+
+
+def need(module: str, extra: str) -> Any:
+    """The module, or a message with the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(
+            f"This needs the extra `{extra}`. Install it with: pip install {PACKAGES[extra]}"
+        ) from None

@@ -1,0 +1,55 @@
+"""Whisper (Radford et al., 2023): an encoder-decoder whose source is a spectrogram."""
+
+from typing import ClassVar
+
+import jax
+from jaxtyping import Array, Float
+
+from transformer_jax._flax import nnx
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.convolution import Convolution
+from transformer_jax.layers.dropout import Key, dropout, split
+from transformer_jax.layers.positions import LearnedPositions
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
+from transformer_jax.models.text import Generator, Ids, Logits, NextLogits
+
+Sound = Float[Array, "batch frames mel_bins"]
+
+
+class SpeechToText(Generator):
+    has_encoder: ClassVar[bool] = False
+    """To a search it is a language model: the ids are a prompt, and the sound comes beside them."""
+
+    def __init__(
+        self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
+    ) -> None:
+        super().__init__(config, vocabulary, True, compute, rngs)
+        width = config.width
+        self.encoder_stem = nnx.Dict(
+            first=Convolution(config.mel_bins, width, (3,), compute=compute, rngs=rngs),
+            second=Convolution(width, width, (3,), 2, compute=compute, rngs=rngs),
+            times=LearnedPositions(config.sound_tokens, width, rngs=rngs),
+        )
+        self.encoder = Stack(config, compute=compute, rngs=rngs)
+
+    def __call__(self, sound: Sound, ids: Ids) -> Logits:
+        return self.logits(self.hidden(self.encode(sound), ids))
+
+    def encode(self, sound: Sound, dropout_key: Key = None) -> Vectors:
+        stem, keys = self.encoder_stem, split(dropout_key, 2)
+        x = jax.nn.gelu(stem.second(jax.nn.gelu(stem.first(sound), False)), False)
+        x += jax.lax.stop_gradient(stem.times(positions_of(x, None)))  # They are fixed sinusoids.
+        return self.encoder(dropout(x, self.config.dropout, keys[0]), dropout_key=keys[1])
+
+    def hidden(self, encoded: Vectors, ids: Ids, dropout_key: Key = None) -> Vectors:
+        """Padding may only follow the ids, where no real token sees it."""
+        keys = split(dropout_key, 2)
+        x = self._embed(self.decoder_stem, ids, positions_of(ids, None), keys[0])
+        return self.decoder(x, None, encoded, dropout_key=keys[1])
+
+    def prefill(
+        self, ids: Ids, real: Segments, room: int, encoded: Vectors
+    ) -> tuple[NextLogits, Cache]:
+        return self._prefill(ids, real, room, encoded)

@@ -1,0 +1,58 @@
+"""ESM-2."""
+
+from typing import Any
+
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.pretrained.bert import Bert
+from transformer_jax.pretrained.family import Family, Json, attention, blocks
+from transformer_jax.pretrained.vit import PRE_NORM
+
+
+class Esm(Family):
+    name, base = "esm", "esm."
+    architectures = {
+        "masked-lm": "EsmForMaskedLM",
+        "residue-tagging": "EsmForTokenClassification",
+        "classification": "EsmForSequenceClassification",
+        "embedding": "EsmModel",
+    }
+    fixed = PRE_NORM | {"positions": "rotary", "contact_head": True}
+    keys = {ours: theirs for ours, theirs in Bert.keys.items() if ours != "token_types"}
+    only = {"is_folding_model": False, "emb_layer_norm_before": False, "hidden_act": "gelu"}
+    modules = {
+        "embedding": "~embeddings.word_embeddings",
+        **blocks(
+            "encoder",
+            "~encoder.layer",
+            {
+                **attention("mixer", "attention", "self.query self.key self.value output.dense"),
+                "mixer_norm": "attention.LayerNorm",
+                "feed_forward.up": "intermediate.dense",
+                "feed_forward.down": "output.dense",
+                "feed_forward_norm": "LayerNorm",
+            },
+        ),
+        "encoder.norm": "~encoder.emb_layer_norm_after",
+        "contacts": "~contact_head.regression",
+        "head.tags.labels": "classifier",
+        "head.classes.pool": "classifier.dense",
+        "head.classes.labels": "classifier.out_proj",
+        "head.words.transform": "lm_head.dense",
+        "head.words.norm": "lm_head.layer_norm",
+        "head.words.output": "lm_head.decoder",
+        "head.words": "lm_head",
+    }
+    ignored = r"embeddings\.position_.*|.*inv_freq|pooler\..*"
+
+    def settings(self, config: Json) -> dict[str, Any]:
+        if (kind := config.get("position_embedding_type", "absolute")) != "rotary":
+            raise self.unsupported("position_embedding_type", kind)
+        blanked = config.get("mask_token_id") if config.get("token_dropout") else None
+        return super().settings(config) | {"blanked_token": blanked}
+
+    def config(self, model: ModelConfig) -> dict[str, Any]:
+        own = {
+            "token_dropout": model.blanked_token is not None,
+            "mask_token_id": model.blanked_token,
+        }
+        return super().config(model) | own | {"position_embedding_type": "rotary"}

@@ -1,0 +1,154 @@
+"""What `--plot` draws for each task."""
+
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from transformer_jax.data.pictures import open_picture
+from transformer_jax.errors import UserError
+from transformer_jax.report import bar_chart, pictures
+from transformer_jax.tasks.base import Result, Task
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Inputs = Sequence[Any]
+Results = Sequence[Result]
+Draw = Callable[[Any, Inputs, Results], "Figure"]
+MOST_SERIES = 16
+
+
+def drawing(task: Task, inputs: int) -> Draw:
+    """Refuses what cannot be drawn, before anything is predicted."""
+    if task.name not in PLOTS or (task.name == "classification" and len(task.labels) < 2):
+        raise UserError(f"--plot draws {', '.join(PLOTS)}, and this model is none of those.")
+    draw, most = PLOTS[task.name]
+    if not 0 < inputs <= most:
+        raise UserError(f"--plot draws 1 to {most} input(s) of this task. Give it that many.")
+    return draw
+
+
+def _grid(
+    count: int, columns: int, width: float, height: float
+) -> tuple["Figure", Iterator["Axes"]]:
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = pictures.new_figure(width * columns, height * rows)
+    return figure, (figure.add_subplot(rows, columns, n + 1) for n in range(count))
+
+
+def _shown(axes: "Axes", given: Any) -> None:
+    """In its own pixels' coordinates, from a copy that is no larger than a plot needs."""
+    picture = open_picture(given)
+    extent = 0, picture.width, picture.height, 0
+    picture.thumbnail((1000, 1000))
+    axes.imshow(picture, extent=extent)
+    axes.set(xlim=extent[:2], ylim=extent[2:])
+    axes.set_axis_off()
+
+
+def _bars(task: Task, inputs: Inputs, results: Results) -> "Figure":
+    return bar_chart.draw(
+        [x if isinstance(x, str) else " | ".join(x) for x in inputs], results, task.labels
+    )
+
+
+def _labelled_pictures(task: Task, inputs: Inputs, results: Results) -> "Figure":
+    figure, panels = _grid(len(inputs), max(math.isqrt(len(inputs)), 4), 2.2, 2.3)
+    for axes, given, result in zip(panels, inputs, results, strict=True):
+        _shown(axes, given)
+        label = textwrap.shorten(result["label"].partition(",")[0], 24, placeholder="…")
+        axes.set_title(f"{label} {result['score']:.2f}", fontsize=9, **pictures.as_text())
+    return figure
+
+
+def _boxes(task: Task, inputs: Inputs, results: Results) -> "Figure":
+    from matplotlib.patches import Rectangle
+
+    figure, panels = _grid(len(inputs), 2, 6.4, 4.8)
+    names = list(dict.fromkeys(one["label"] for result in results for one in result["objects"]))
+    for axes, given, result in zip(panels, inputs, results, strict=True):
+        _shown(axes, given)
+        for one in reversed(result["objects"]):
+            (left, top, right, bottom), colour = one["box"], f"C{names.index(one['label'])}"
+            axes.add_patch(
+                Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, lw=2)
+            )
+            style: dict[str, Any] = {
+                "color": "white",
+                "va": "top",
+                "bbox": {"color": colour, "pad": 1},
+                "clip_on": True,
+            }
+            note = f"{one['label']} {one['score']:.2f}"
+            axes.text(max(left, 0), max(top, 0), note, fontsize=8, **style, **pictures.as_text())
+    return figure
+
+
+def _contact_maps(task: Task, inputs: Inputs, results: Results) -> "Figure":
+    figure, panels = _grid(len(inputs), 3, 4.6, 4)
+    for axes, result in zip(panels, results, strict=True):
+        end = len(result["contacts"]) + 0.5
+        image = axes.imshow(
+            result["contacts"], cmap="Blues", vmin=0, vmax=1, extent=(0.5, end, end, 0.5)
+        )
+        axes.set(xlabel="residue", ylabel="residue")
+        axes.set_title(result.get("id", ""), **pictures.as_text())
+    figure.colorbar(image, label="probability of contact")
+    return figure
+
+
+def _forecasts(task: Any, inputs: Inputs, results: Results) -> "Figure":
+    from matplotlib.dates import ConciseDateFormatter
+
+    (table, past), (result,) = task.latest(inputs[0]), results
+    if len(table.names) > MOST_SERIES:
+        raise UserError(f"--plot draws up to {MOST_SERIES} series. Choose some with data.columns.")
+    figure, panels = _grid(len(table.names), 1 + (len(table.names) > 4), 7, 2.2)
+    ahead = table.next_dates(len(result["dates"]))
+    for axes, values, (name, bands) in zip(panels, past, result["series"].items(), strict=True):
+        values = values[-3 * len(ahead) :]
+        axes.plot(table.dates[-len(values) :], values, color="0.25", lw=1)
+        axes.plot(ahead, bands["q50"], color="C0", label="median")
+        for low, high, alpha in (("q25", "q75", 0.3), ("q10", "q90", 0.15)):
+            label = f"{low[1:]}% to {high[1:]}%"
+            axes.fill_between(
+                ahead, bands[low], bands[high], color="C0", alpha=alpha, lw=0, label=label
+            )
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+        axes.set_ylabel(name, **pictures.as_text())
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), frameon=False, loc="outside upper right", ncols=3
+    )
+    return figure
+
+
+def _offers(task: Task, inputs: Inputs, results: Results) -> "Figure":
+    figure, panels = _grid(len(inputs), 2, 5.5, 3.2)
+    for axes, given, result in zip(panels, inputs, results, strict=True):
+        best = result["items"][:30][::-1]
+        axes.barh(np.arange(len(best)), [one["score"] for one in best])
+        axes.set_yticks(
+            np.arange(len(best)), [one["item"][:30] for one in best], **pictures.as_text()
+        )
+        history = given if isinstance(given, str) else " ".join(map(str, given))
+        axes.set_title(f"after {history[-50:].expandtabs(2)}", fontsize=10, **pictures.as_text())
+        axes.set_xlabel("probability of coming next")
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+PLOTS: dict[str, tuple[Draw, int]] = {
+    "classification": (_bars, 200),
+    "image-classification": (_labelled_pictures, 100),
+    "detection": (_boxes, 16),
+    "contacts": (_contact_maps, 12),
+    "forecasting": (_forecasts, 1),
+    "recommendation": (_offers, 12),
+}
+"""Each task's drawing, and the most inputs that it takes."""

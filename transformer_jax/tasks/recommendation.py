@@ -1,0 +1,244 @@
+"""The next item for a history, by a causal model as in SASRec (Kang and McAuley, 2018)."""
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from transformer_jax import sharding
+from transformer_jax._flax import nnx
+from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.examples import Listed
+from transformer_jax.data.files import digest
+from transformer_jax.data.histories import History, read_histories, split_items
+from transformer_jax.data.spelling import Spelled
+from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError
+from transformer_jax.hardware import Compute
+from transformer_jax.layers.dropout import Key
+from transformer_jax.models.batched import in_batches, power_of_two
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.text import LanguageModel
+from transformer_jax.tasks import text, views
+from transformer_jax.tasks.base import (
+    Batch,
+    Known,
+    Loss,
+    Result,
+    Samples,
+    Scores,
+    Setup,
+    Task,
+    TrainingData,
+    some,
+)
+from transformer_jax.tasks.loss import token_loss
+
+log = logging.getLogger(__name__)
+
+TOP = 10
+MOST_VALIDATED = 5000
+REPEATS = 0.01
+"""If fewer choices than this repeat an earlier one, what a user has had is not offered again."""
+
+
+class Recommendation(Task):
+    name = "recommendation"
+    body = "item decoder"
+    reads_text, splits_itself = False, True
+
+    @classmethod
+    def prepare(
+        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+    ) -> tuple[Self, TrainingData]:
+        """Each history's last item is for testing, and the one before for validation."""
+        data = setup.data
+        if data.valid:
+            raise UserError("Each history's last two items are held out. Leave data.valid out.")
+        every = read_histories(data.training_place, data)
+        train = [own._replace(items=own.items[:-2] or own.items) for own in every]
+        valid = [own._replace(items=own.items[:-1]) for own in every if len(own.items) > 2]
+        if not valid or not (usable := [own for own in train if len(own.items) > 1]):
+            raise UserError(f"No history in {data.train} has four items. Check data.columns.")
+        counts = Counter(item for own in train for item in own.items)
+        items = known.facts["items"] if known else sorted({i for own in every for i in own.items})
+        repeats = 1 - sum(len(set(own.items)) for own in train) / counts.total() >= REPEATS
+        facts = {"items": items, "counts": [counts[item] for item in items], "repeats": repeats}
+        task = cls(setup, Known(None, facts))
+        task.read(data.test or data.training_place, data)  # A mistake should show before training.
+        log.info("%s histories of %s items.", f"{len(every):,}", f"{len(items):,}")
+        windows = Listed([window for own in usable for window in task._windows(task._ids(own))])
+        batches = ExampleBatches(windows, size, task.context, data.pack, seed)
+        prints = {"data.train": digest([own.items for own in every])}
+        return task, TrainingData(batches, valid[:: -(-len(valid) // MOST_VALIDATED)], prints)
+
+    @classmethod
+    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
+        task = cls(setup, Known(None, {"items": range(setup.model.vocabulary or 10_000)}))
+        return task, text.full_batch(setup, size, ("inputs", "targets", "segments"))
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.facts["items"])
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {item: number for number, item in enumerate(self.facts["items"])}
+
+    def _ids(self, history: History) -> list[int]:
+        if unknown := [item for item in history.items if item not in self._numbers]:
+            raise UserError(
+                f"{history.where}: the item {unknown[0]!r} is unknown to this model. Remove it."
+            )
+        return [self._numbers[item] for item in history.items]
+
+    def _windows(self, ids: list[int]) -> Iterator[dict[str, Any]]:
+        """From the latest items backwards."""
+        for stop in range(len(ids), 1, -self.context):
+            part = ids[max(stop - self.context - 1, 0) : stop]
+            yield {
+                "inputs": part[:-1],
+                "targets": part[1:],
+                "weights": np.ones(len(part) - 1, np.float32),
+            }
+
+    def read(self, spec: str, config: DataConfig) -> list[History]:
+        """The histories whose last item is to be told: those of three items or more."""
+        every = read_histories(spec, config)
+        if not (found := [own for own in every if len(self._ids(own)) > 2]):
+            raise UserError(f"No history in {spec} has three items. Check data.columns.")
+        if len(found) < len(every):
+            log.warning("%d histories are too short to score.", len(every) - len(found))
+        return found
+
+    def batches(self, examples: Sequence[History], size: BatchSize) -> Batches:
+        windows = [next(self._windows(self._ids(own))) for own in examples]
+        for window in windows:
+            window["weights"][:-1] = 0
+        return ExampleBatches(Listed(windows), size, self.context, self.setup.data.pack)
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> LanguageModel:
+        return LanguageModel(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+
+    def work(self, batch: Batch) -> Work:
+        model = self.setup.model
+        return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
+
+    def loss(
+        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        hidden = model.hidden(batch["inputs"], batch["segments"], dropout_key=dropout_key)
+        return token_loss(
+            model.logits,
+            self.vocabulary,
+            hidden,
+            batch["targets"],
+            batch["weights"],
+            label_smoothing,
+        )
+
+    def _chances(
+        self, model: Any, mesh: Mesh, histories: Sequence[list[int]]
+    ) -> Iterator[np.ndarray]:
+        for first in range(0, len(histories), 1024):
+            rows = [{"ids": ids[-self.context :]} for ids in histories[first : first + 1024]]
+            widths = [min(power_of_two(len(row["ids"]), 16), self.context) for row in rows]
+            yield from in_batches(
+                lambda batch, _: _next(model, batch), mesh, rows, widths, lambda _: 128
+            )
+
+    def _offered(self, scores: np.ndarray, history: list[int]) -> np.ndarray:
+        scores = np.array(scores, np.float32)
+        scores[[] if self.facts["repeats"] else history] = -1
+        return scores
+
+    def _given(self, number: int, given: Any) -> History:
+        items = split_items(given) if isinstance(given, str) else list(map(str, given))
+        if not items:
+            raise UserError(f"Input {number + 1} has no item. Give at least one.")
+        whole = isinstance(given, str) and given.strip() in self._numbers
+        return History((given.strip(),) if whole else tuple(items), f"Input {number + 1}")
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        histories, results = [self._ids(self._given(*item)) for item in inputs.items()], []
+        for history, chances in zip(histories, self._chances(model, mesh, histories), strict=True):
+            scores = self._offered(chances, history)
+            best = [
+                n
+                for n in np.argsort(-scores, kind="stable")[: decode.top_k or TOP]
+                if scores[n] >= 0
+            ]
+            results.append(
+                {
+                    "items": [
+                        {"item": self.facts["items"][n], "score": float(scores[n])} for n in best
+                    ]
+                }
+            )
+        return results
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[History], loss: float
+    ) -> tuple[Scores, Samples]:
+        """The last item's rank among all items. A tie counts against it."""
+        every, counts = list(map(self._ids, examples)), np.array(self.facts["counts"])
+        ranks = []
+        for ids, chances in zip(
+            every, self._chances(model, mesh, [ids[:-1] for ids in every]), strict=True
+        ):
+            both = (self._offered(scores, ids[:-1]) for scores in (chances, counts))
+            ranks.append(
+                [np.sum(own >= own[ids[-1]]) if own[ids[-1]] >= 0 else np.inf for own in both]
+            )
+        scores = {}
+        for name, own in zip(("", "popularity_"), np.transpose(ranks), strict=True):
+            scores[f"{name}ndcg_{TOP}"] = float(np.mean((own <= TOP) / np.log2(own + 1)))
+            scores[f"{name}hit_rate_{TOP}"] = float(np.mean(own <= TOP))
+        shown = {i: examples[i].items[:-1] for i in some(len(examples))}
+        return scores, [
+            {
+                "history": ", ".join(shown[i][-8:]),
+                "output": self.show(None, result),
+                "next": examples[i].items[-1],
+            }
+            for i, result in zip(
+                shown, self.predict(model, mesh, shown, DecodeConfig(top_k=5)), strict=True
+            )
+        ]
+
+    def attention(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[views.View]:
+        history = self._given(0, given)
+        views.check_length(len(history.items), self.context)
+        items = Spelled.each(history.items)
+        return views.labelled(
+            views.weights_of_one(model, [self._ids(history)]), decoder=(items, items)
+        )
+
+    def is_one(self, inputs: Any) -> bool:
+        """A history is a text or a list of items. Several are a list of lists."""
+        is_list = isinstance(inputs, list | tuple) and all(str(x) in self._numbers for x in inputs)
+        return isinstance(inputs, str) or (is_list and bool(inputs))
+
+    def brief(self, result: Result) -> list[str]:
+        return [one["item"] for one in result["items"]]
+
+    def show(self, given: Any, result: Result) -> str:
+        return "\t".join(self.brief(result))
+
+
+@jax.jit
+def _next(model: LanguageModel, batch: Batch) -> Float[Array, "batch items"]:
+    hidden, last = model.hidden(batch["ids"], batch["real"]), batch["real"].sum(axis=1) - 1
+    return sharding.constrain(jax.nn.softmax(model.logits(hidden[jnp.arange(len(last)), last])))
