@@ -1,5 +1,6 @@
 import sys
 
+import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
@@ -32,15 +33,35 @@ class TinyText(TinyPairs):
     examples = tuple({"text": de} for _, de in SENTENCES)
 
 
+class TinyPictures(TinyPairs):
+    features = tfds.features.FeaturesDict(
+        {
+            "image": tfds.features.Image(shape=(4, 4, 1)),
+            "label": tfds.features.ClassLabel(names=["dark", "light"]),
+        }
+    )
+    examples = tuple(
+        {"image": np.full((4, 4, 1), 20 * n, np.uint8), "label": n // 6} for n in range(12)
+    )
+
+
 @pytest.fixture(scope="module", autouse=True)
 def data_sets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
         patch.setenv("TFDS_DATA_DIR", str(folder))
-        for builder in (TinyPairs, TinyText):
+        for builder in (TinyPairs, TinyText, TinyPictures):
             builder(data_dir=folder, file_format="array_record").download_and_prepare()
         yield
+
+
+def test_pictures_come_with_their_labels():
+    settings = {"data.train": "tfds:tiny_pictures:train", "data.augment": "none", "train.epochs": 1}
+    experiment = tj.prepare("image-classification", settings)
+    (batch,) = experiment.batches()
+    assert (experiment.task.labels, batch["pixels"].shape) == (["dark", "light"], (11, 32, 32, 3))
+    assert np.array_equal(batch["pixels"][:, 0, 0, 0] >= 120, batch["targets"])
 
 
 def test_both_kinds_of_record_are_read_without_tensorflow():

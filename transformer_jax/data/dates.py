@@ -52,6 +52,11 @@ def readings(cells: Sequence[str], where: Where) -> list[Dates]:
     raise UserError(f"{where(row)}: {cells[row]!r} is not a date, or not in the first row's form.")
 
 
+def instants(dates: Dates) -> np.ndarray:
+    """As NumPy's dates, which have no time zone."""
+    return np.asarray(dates.tz_localize(None))
+
+
 def ambiguous(where: Where) -> UserError:
     return UserError(
         f"{where(0)}: day and month could be either way round. Write dates as 2024-01-31."
@@ -61,7 +66,7 @@ def ambiguous(where: Where) -> UserError:
 def calendar_of(dates: Dates) -> Calendar:
     import pandas as pd
 
-    day, steps = np.timedelta64(1, "D"), np.diff(dates.values)
+    day, steps = np.timedelta64(1, "D"), np.diff(instants(dates))
     usual, holidays = np.sort(np.abs(steps))[(len(steps) - 1) // 2], np.zeros(len(steps), bool)
     if usual >= 28 * day and not (steps == 28 * day).all():
         months = round(usual / day / 30.44)
@@ -71,8 +76,8 @@ def calendar_of(dates: Dates) -> Calendar:
             else pd.DateOffset(months=months)
         )
         season, right = 12 // months, np.diff(dates.year * 12 + dates.month) == months
-    elif usual == day and (dates.dayofweek < 5).all():
-        days = dates.values.astype("datetime64[D]")
+    elif usual == day and (dates.day_of_week < 5).all():
+        days = instants(dates).astype("datetime64[D]")
         apart = np.busday_count(days[:-1], days[1:])
         step, season, right = pd.offsets.BDay(), 5, (apart > 0) & (apart <= LONGEST_HOLIDAY + 1)
         holidays = right & (apart > 1)

@@ -189,7 +189,8 @@ def _pick(
                 "needed. Separate the columns with tabs (or commas, in a .csv file), "
                 "or give two aligned files as SOURCE,TARGET."
             )
-        if first and not columns and len(cells) > len(usual) and cells[indices[0]].isdecimal():
+        guessed = first and not (columns or known_columns(header or [], usual))
+        if guessed and len(cells) > len(usual) and cells[indices[0]].isdecimal():
             raise _unclear(name, f"its first column holds a number, {cells[indices[0]]}", usual)
         yield tuple(cells[i] for i in indices)
 

@@ -17,6 +17,7 @@ from transformer_jax import sharding
 from transformer_jax._flax import nnx
 from transformer_jax.data.batches import Batches, BatchSize, RowBatches
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.dates import instants
 from transformer_jax.data.examples import Arrays
 from transformer_jax.data.files import digest
 from transformer_jax.data.series import Series, read_series
@@ -91,7 +92,7 @@ class Forecasting(Task):
         scales = np.stack(
             [part.mean(axis=0), np.where(np.ptp(part, axis=0), part.std(axis=0), 1)], 1
         )
-        seen = [str(date) for date in table.dates.values[[0, edges[1] - 1]]]
+        seen = [str(date) for date in instants(table.dates)[[0, edges[1] - 1]]]
         facts = {"scales": dict(zip(table.names, scales.tolist(), strict=True)), "seen": seen}
         task = cls(setup, Known(None, facts | {"digest": content, "tested_rows": edges[2]}))
         train = task._windows(table, rows < edges[0], "training part")
@@ -143,7 +144,7 @@ class Forecasting(Task):
         """No date that the run was trained or validated on is scored, whatever the file."""
         table = read_series(spec, config)
         first, last = map(np.datetime64, self.facts["seen"])
-        unseen = (table.dates.values < first) | (table.dates.values > last)
+        unseen = (instants(table.dates) < first) | (instants(table.dates) > last)
         if _digest(table) == self.facts["digest"]:
             unseen[self.facts["tested_rows"] :] = False
         return self._windows(table, unseen, "unseen part")
