@@ -1,8 +1,10 @@
+import io
 import sys
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from PIL import Image
 
 import transformer_jax as tj
 from tests import tiny
@@ -33,6 +35,11 @@ class TinyText(TinyPairs):
     examples = tuple({"text": de} for _, de in SENTENCES)
 
 
+def png(grey):
+    Image.new("L", (4, 4), grey).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 class TinyPictures(TinyPairs):
     features = tfds.features.FeaturesDict(
         {
@@ -40,9 +47,7 @@ class TinyPictures(TinyPairs):
             "label": tfds.features.ClassLabel(names=["dark", "light"]),
         }
     )
-    examples = tuple(
-        {"image": np.full((4, 4, 1), 20 * n, np.uint8), "label": n // 6} for n in range(12)
-    )
+    examples = tuple({"image": png(20 * n), "label": n // 6} for n in range(12))
 
 
 @pytest.fixture(scope="module", autouse=True)

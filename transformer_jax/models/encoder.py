@@ -29,8 +29,9 @@ class LabelHead(nnx.Module):
     ) -> None:
         width = config.width
         self.pool = Linear(width, width, compute=compute, rngs=rngs) if pooled else None
-        # A random start would send a first wave of noise through the pretrained layers.
-        self.labels = Linear(width, labels, zero=True, rngs=rngs)
+        # After a new hidden layer, a random start would send noise through the pretrained ones.
+        # Without that layer, a start at zero would take long to tell rare labels from common ones.
+        self.labels = Linear(width, labels, zero=pooled, rngs=rngs)
         self.config = config
 
     def __call__(self, x: Float[Array, "*batch width"], key: Key) -> Float[Array, "*batch labels"]:

@@ -116,8 +116,11 @@ class SpeechRecognition(FileTask):
         return {"sound": sound.log_mel(samples, 2 * self.row_tokens, self.setup.model.mel_bins)}
 
     def _ids(self, text: str) -> list[int]:
-        prompt = self.prompt(self.setup.decode.language)
-        return [*prompt, *self.tokenizer.encode(f" {text}"), self.tokenizer.end]
+        """A text starts with a space, unless that would be a token that may not come first."""
+        decode, ids = self.setup.decode, self.tokenizer.encode(f" {text}")
+        if ids[0] in (decode.banned_first_tokens or ()):
+            ids = self.tokenizer.encode(text)
+        return [*self.prompt(decode.language), *ids, self.tokenizer.end]
 
     def largest_row(self) -> Arrays:
         return self._heard(np.zeros(0, np.float32)) | _targets([0], 1, self.context)
