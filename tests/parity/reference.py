@@ -65,7 +65,8 @@ def written(place, inputs, options):
     (model, tokenizer), found = load(place), []
     for given in inputs:
         if isinstance(given, str):
-            batch = tokenizer(given, truncation=True, return_tensors="pt")
+            most = getattr(model.config, "max_position_embeddings", None)
+            batch = tokenizer(given, truncation=True, max_length=most, return_tensors="pt")
         else:
             batch = tokenizer.apply_chat_template(
                 given, add_generation_prompt=True, return_tensors="pt"
