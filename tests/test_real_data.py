@@ -1,5 +1,6 @@
 """The real data sets, as they are published. Full runs are in the guides."""
 
+import numpy as np
 import pytest
 
 import transformer_jax as tj
@@ -27,3 +28,28 @@ def test_persian_survives_its_tokenizer(real_data):
     tokenizer = tj.prepare("translation", {"data.train": path}).tokenizer
     texts = [line.split("\t")[1] for line in path.read_text("utf-8").splitlines()]
     assert [tokenizer.decode(ids) for ids in tokenizer.encode_batch(texts)] == texts
+
+
+def test_etth1s_usual_split_has_the_published_windows_and_last_value_error(real_data):
+    path = real_data / "etth1/ETTh1.csv"
+    experiment = tj.prepare("forecasting", {"data.train": path, "data.split": "8640,2880,2880"})
+    windows = experiment.task.read(str(path), experiment.config.data)
+    values = np.array([window.values[335:] for window in windows])
+    assert len(windows) == 7 * 2785
+    # Zeng et al. (2023) give 1.295 for repeating the last value.
+    assert np.mean((values[:, 1:] - values[:, :1]) ** 2) == pytest.approx(1.295, abs=0.002)
+
+
+def test_amazon_beautys_first_numbers_are_users(real_data):
+    facts = tj.prepare(
+        "recommendation", {"data.train": real_data / "amazon_beauty/Beauty.txt"}
+    ).task.facts
+    assert (len(facts["items"]), sum(facts["counts"])) == (12_101, 198_502 - 2 * 22_363)
+
+
+@pytest.mark.hub
+def test_whisper_hears_a_librispeech_clip(real_data):
+    (found,) = tj.load("openai/whisper-tiny").predict(
+        real_data / "librispeech_clips/1089-134691-0000.flac"
+    )
+    assert (found["text"], found["language"]) == ("He could wait no longer.", "en")
