@@ -9,10 +9,12 @@ model:
   heads: 2
   feed_forward: 64
   positions: none  # The stem has learned ones of its own.
-  dropout: 0.2
+  norm: none  # A norm on each patch would hide how large it is beside the others.
+  zero_outputs: true
+  dropout: 0.1
 train:
   batch_size: 128
   average: 0.99
 optimizer:
-  learning_rate: 0.002
+  learning_rate: 0.004
   weight_decay: 0.05

@@ -123,7 +123,9 @@ def write_tokenizer(name, folder):
 
 def randomise(model, spread=0.4):
     for key, tensor in model.state_dict().items():
-        if tensor.is_floating_point() and "inv_freq" not in key:
+        if "inv_freq" in key:
+            tensor.mul_(0.9)
+        elif tensor.is_floating_point():
             is_scale = tensor.dim() == 1 and key.endswith(("weight", "running_var"))
             tensor.copy_(spread * torch.randn_like(tensor) + is_scale)
 

@@ -66,6 +66,8 @@ class ModelConfig(Settings):
     """Slows the rotation, for a context this many times as long."""
     rotary_band: tuple[Positive, Positive] | None = None
     """Slows only wavelengths above this band, and blends those within it, as Llama 3 does."""
+    rotary_rates: tuple[float, ...] | None = None
+    """In place of those from the base, where a checkpoint has its own. ESM-2's are rounded."""
     relative_buckets: Annotated[int, pydantic.Field(ge=4)] = 32
     relative_reach: Count = 128
     token_types: Whole = 0
@@ -208,6 +210,8 @@ class ModelConfig(Settings):
                 f"Rotary positions need an even head size, and model.width={self.width} with "
                 f"model.heads={self.heads} gives {self.depth}. Change one, or set model.head_size."
             )
+        if self.rotary_rates and 2 * len(self.rotary_rates) != self.depth:
+            raise UserError("model.rotary_rates needs one rate for each two features of a head.")
         if self.relative_reach <= self.relative_buckets // 2:
             raise UserError("model.relative_reach must be over half of model.relative_buckets.")
         return self

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from transformer_jax._flax import nnx
@@ -225,6 +226,7 @@ class Stack(nnx.Module):
         if "rotary" not in config.positions:
             return Layout(mask)
         rates = frequencies(config.depth, config.rotary_base)
+        rates = np.array(config.rotary_rates, np.float32) if config.rotary_rates else rates
         rates = stretched(rates, config.rotary_factor, config.rotary_band)
         return Layout(mask, Rotary.at(positions, rates))
 

@@ -74,6 +74,7 @@ class Checkpoint:
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of our config that the checkpoint decides."""
         model: dict[str, Any] = self._model | {"tie_embeddings": self._tied()}
+        model |= self.family.stored_settings(self.tensors.names, self.tensors.read)
         if task == "embedding":
             model |= sentence_models.read(self._folder, model["context"])
         sections = {"model": model, "decode": {}, "data": {}, "precision": self.tensors.precision}

@@ -1,6 +1,9 @@
 """ESM-2."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained.bert import Bert
@@ -49,6 +52,18 @@ class Esm(Family):
             raise self.unsupported("position_embedding_type", kind)
         blanked = config.get("mask_token_id") if config.get("token_dropout") else None
         return super().settings(config) | {"blanked_token": blanked}
+
+    def stored_settings(
+        self, names: Iterable[str], read: Callable[[str], np.ndarray]
+    ) -> dict[str, Any]:
+        rates = {tuple(read(name).tolist()) for name in names if name.endswith("inv_freq")}
+        if len(rates) > 1:
+            raise self.unsupported("inv_freq", "another in each layer")
+        return {"rotary_rates": rates.pop() if rates else None}
+
+    def constants(self, model: ModelConfig) -> dict[str, np.ndarray]:
+        name = "encoder.layer.0.attention.self.rotary_embeddings.inv_freq"
+        return {name: np.array(model.rotary_rates, np.float32)} if model.rotary_rates else {}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
         own = {

@@ -54,7 +54,9 @@ def find_family(model: ModelConfig, task: str) -> Family:
         family = FAMILIES[name]
         if task not in family.architectures:
             continue
-        nearest = ModelConfig.model_construct(**family.settings(family.config(model)))
+        constants = family.constants(model)
+        stored = family.stored_settings(constants, constants.__getitem__)
+        nearest = ModelConfig.model_construct(**family.settings(family.config(model)), **stored)
         theirs = _effective(nearest, task)
         obstacles[name] = [
             f"model.{key}={value} ({name} has {theirs[key]})"
@@ -125,6 +127,7 @@ def export(
 def _their_tensors(
     family: Family, model: ModelConfig, weights: Weights, base: str, dtype: Any
 ) -> Iterator[tuple[str, np.ndarray]]:
+    yield from ((base + name, tensor) for name, tensor in family.constants(model).items())
     parts = defaultdict(list)
     for name in weights:
         link = family.link(name, model)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -101,12 +101,22 @@ class Family:
         """The model settings that are in other files, which `read` gives by name."""
         return {}
 
+    def stored_settings(
+        self, names: Iterable[str], read: Callable[[str], np.ndarray]
+    ) -> dict[str, Any]:
+        """The model settings that are kept as tensors."""
+        return {}
+
+    def constants(self, model: ModelConfig) -> dict[str, np.ndarray]:
+        """Those tensors, by their names without `base`."""
+        return {}
+
     def facts(self, read: Callable[[str], Json]) -> dict[str, Any]:
         """What its task must know beside the settings and the labels."""
         return {}
 
     def files(self, model: ModelConfig, facts: Json) -> dict[str, Any]:
-        """The JSON files, or parts of them, from which the last two would read the same again."""
+        """The JSON files, or parts of them, from which `more_settings` and `facts` would read."""
         return {}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
