@@ -11,10 +11,10 @@ model:
   positions: none  # The stem has learned ones of its own.
   norm: none  # A norm on each patch would hide how large it is beside the others.
   zero_outputs: true
-  dropout: 0.1
+  dropout: 0.2
 train:
   batch_size: 128
   average: 0.99
 optimizer:
-  learning_rate: 0.004
-  weight_decay: 0.05
+  learning_rate: 0.006
+  weight_decay: 0.5
