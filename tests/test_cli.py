@@ -96,6 +96,7 @@ def test_prepare_fills_the_cache_and_plan_prints_json(command, pairs_file, tmp_p
         ({"data.test": "/no/such.tsv"}, "/no/such.tsv"),
         ({"model.width": 2**20}, "GB on each device"),
         ({"model.context": 1}, "longer than model.context"),
+        ({"precision": "int8"}, "for predict and evaluate"),
         ({"mesh.data": 2}, "does not divide"),
         ({"compute.attention": "cudnn"}, "NVIDIA GPU"),
     ],

@@ -59,7 +59,8 @@ class Config(Setup):
 
     def how_to_compute(self, *, training: bool) -> Compute:
         dtype = hardware.choose_dtype(self.precision, self.model.widest, training=training)
-        return Compute(dtype, self.compute.attention, self.compute.scan, self.compute.remat)
+        scan = self.compute.scan and self.precision != "int8"  # Only plain arrays are stacked.
+        return Compute(dtype, self.compute.attention, scan, self.compute.remat)
 
     def check_mesh(self, devices: int, *, training: bool) -> None:
         data, fsdp, tensor = self.mesh.shape(devices)

@@ -68,7 +68,7 @@ class Experiment:
             for name, shape in trainer.blueprint.placed(trainer.mesh).items()
             if ".lora_" not in name and (same_labels or ".labels." not in name)
         }
-        return self._origin.weights(shapes, new_head=True)
+        return dict(self._origin.weights(shapes, new_head=True))
 
     def model(self, mesh: Mesh | None = None) -> Any:
         """The model that the trainer would start from: on one device, or sharded on a mesh."""

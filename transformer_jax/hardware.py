@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from transformer_jax.errors import UserError
 from transformer_jax.settings import Settings
 from transformer_jax.storage import cache_home
 
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Kernel = Literal["auto", "dense", "blockwise", "cudnn", "splash"]
 
 # The makers' dense 16-bit matrix rates, in TFLOP/s for one JAX device. The first match counts.
@@ -71,8 +72,13 @@ def gpu_generation() -> float:
 
 
 def choose_dtype(precision: Precision, width: int, *, training: bool) -> Any:
-    """The type that a precision names. `auto` is the fastest one that trains safely here."""
-    if precision != "auto":
+    """The type that a precision names. `auto` is the fastest one that trains safely here.
+
+    Under `int8`, it is the type of the products that are not rounded, such as attention's.
+    """
+    if precision == "int8" and training:
+        raise UserError("precision=int8 is for predict and evaluate. Train without it.")
+    if precision not in ("auto", "int8"):
         return getattr(jnp, precision)
     platform = jax.default_backend()
     if platform == "tpu" or gpu_generation() >= 8:

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -12,7 +12,6 @@ from transformer_jax import sharding
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.layers.linear import LORA_SCALE, product
-from transformer_jax.models.blueprint import Weights
 from transformer_jax.pretrained.checkpoint import Checkpoint
 from transformer_jax.tasks.base import FACTS, find_task
 from transformer_jax.training import checkpoints
@@ -36,8 +35,8 @@ class Origin(Protocol):
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of a config for running the model on a task."""
 
-    def weights(self, shapes: Shapes, new_head: bool) -> Weights:
-        """On the devices that the shapes name. With `new_head`, a head may be left out."""
+    def weights(self, shapes: Shapes, new_head: bool) -> Iterator[tuple[str, jax.Array]]:
+        """One by one, where the shapes say. With `new_head`, a head may be left out."""
 
 
 def open_origin(model: str | os.PathLike[str], task: str | None = None) -> Origin:
@@ -74,7 +73,7 @@ class SavedRun:
     def settings(self, task: str) -> dict[str, Any]:
         return self._settings | THIS_MACHINE | {"model": self._settings["model"] | {"lora_rank": 0}}
 
-    def weights(self, shapes: Shapes, new_head: bool) -> Weights:
+    def weights(self, shapes: Shapes, new_head: bool) -> Iterator[tuple[str, jax.Array]]:
         step, prefix = checkpoints.best(self.folder, self._settings["train"]["average"] > 0)
         stored = checkpoints.stored_shapes(self.folder, step, prefix)
         mesh = next(iter(shapes.values())).sharding.mesh
@@ -95,7 +94,7 @@ class SavedRun:
         for name in [name for name in found if name.endswith(".lora_down")]:
             kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
             found[kernel] += LORA_SCALE * product("ir,ro->io", found.pop(name), found.pop(up))
-        for name, x in found.items():
+        while found:
+            name, x = found.popitem()
             rows, place = shapes[name].shape[0], shapes[name].sharding
-            found[name] = jax.device_put(x[:rows] if len(x) > rows else x, place)
-        return found
+            yield name, jax.device_put(x[:rows] if len(x) > rows else x, place)

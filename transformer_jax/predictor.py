@@ -17,6 +17,7 @@ from transformer_jax.data import fasta
 from transformer_jax.data.config import DataConfig
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
+from transformer_jax.layers.int8 import quantise
 from transformer_jax.models.blueprint import Blueprint, weights_of
 from transformer_jax.origins import Origin, SavedRun, open_origin
 from transformer_jax.pretrained import export
@@ -25,6 +26,7 @@ from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.settings import flatten
 from transformer_jax.storage import absolute
 from transformer_jax.tasks.base import HELD_OUT, Known, Result, Scores, Task, find_task
+from transformer_jax.training import memory
 from transformer_jax.training.evaluation import Scorer
 
 log = logging.getLogger(__name__)
@@ -52,7 +54,10 @@ class Predictor:
             shapes = {
                 n: x.update(dtype=compute.dtype) if x.ndim > 1 else x for n, x in shapes.items()
             }
-        self.model = self._blueprint.merge(origin.weights(shapes, new_head=False))
+        small = config.precision == "int8"
+        memory.check_weights_fit(shapes, small)
+        weights = origin.weights(shapes, new_head=False)
+        self.model = self._blueprint.merge({n: quantise(n, x) if small else x for n, x in weights})
 
     @classmethod
     def open(cls, place: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
@@ -147,6 +152,8 @@ class Predictor:
             raise UserError(
                 f"{os.fspath(out)} is in use or not local. Export to a new local folder."
             )
+        if self.config.precision == "int8":
+            raise UserError("An export holds the weights as they are. Leave precision=int8 out.")
         name, tokenizer, decode = self.task.for_export()
         model = self.config.model.replace(vocabulary=tokenizer and self.task.vocabulary)
         export.export(

@@ -5,6 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import rows_product, uniform, weight
 from transformer_jax.sharding import constrain
 
@@ -26,10 +27,12 @@ class Embedding(nnx.Module):
 
     def __call__(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
         """An id out of range gives NaN, where plain indexing would give another token's vector."""
-        table = constrain(self.table[...], "vocabulary", None)
+        if isinstance(table := self.table.get_value(), Int8Matrix):
+            return constrain(table.rows(ids), "batch")
+        table = constrain(jnp.asarray(table), "vocabulary", None)
         vectors = table.at[ids].get(mode="fill", wrap_negative_indices=False)
         return constrain(vectors.astype(jnp.float32), "batch")
 
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        logits = rows_product("nd,vd->nv", x, self.table[...], self.compute)
+        logits = rows_product("nd,vd->nv", x, self.table.get_value(), self.compute)
         return constrain(logits, "batch", "vocabulary").reshape(*x.shape[:-1], -1)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.sharding import Axes
 
 LORA_SCALE = 2.0
@@ -52,12 +53,15 @@ def _backward(equation: str, dtype: Any, saved: Any, grad: Array) -> tuple[Array
 _narrow_product.defvjp(_forward, _backward)
 
 
-def rows_product(equation: str, x: Array, matrix: Array, compute: Compute) -> Array:
+def rows_product(equation: str, x: Array, matrix: Array | Int8Matrix, compute: Compute) -> Array:
     """`product` of a matrix and all the vectors of x, as [vectors, outputs]."""
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) == 1 and compute.platform == "cpu" and compute.dtype != jnp.float32:
-        # XLA's fast 16-bit kernel for CPUs needs two rows.
-        return product(equation, jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
+    narrow = isinstance(matrix, Int8Matrix) or compute.dtype != jnp.float32
+    if len(rows) == 1 and compute.platform == "cpu" and narrow:
+        # XLA's fast 8-bit and 16-bit kernels for CPUs need two rows.
+        return rows_product(equation, jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
+    if isinstance(matrix, Int8Matrix):
+        return matrix.times(rows)
     return product(equation, rows, matrix, compute)
 
 
@@ -102,7 +106,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         times = functools.partial(rows_product, "ni,io->no", compute=self.compute)
-        y = times(x, self.kernel[...])
+        y = times(x, self.kernel.get_value())
         if self.lora_down is not None and self.lora_up is not None:
             y += times(LORA_SCALE * times(x, self.lora_down[...]), self.lora_up[...])
         if self.bias is not None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 from transformer_jax.data import hub, tokenizer_files
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
 from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
@@ -138,11 +137,12 @@ class Checkpoint:
         names = [name.removeprefix("~") for name in link.names] if link else []
         return next((name for name in names if name in self.tensors.names), None)
 
-    def weights(self, shapes: Mapping[str, jax.ShapeDtypeStruct], new_head: bool) -> Weights:
+    def weights(
+        self, shapes: Mapping[str, jax.ShapeDtypeStruct], new_head: bool
+    ) -> Iterator[tuple[str, jax.Array]]:
         """Each tensor goes straight to its devices. With `new_head`, a head may be left out."""
         links = {name: self._link(name) for name in shapes}
         self._check_unexpected([link for link in links.values() if link])
-        weights = {}
         for name, shape in shapes.items():
             link, stored = links[name], self._find(name)
             # A tagger's and a classifier's last layers have one name, and must not be confused.
@@ -165,8 +165,7 @@ class Checkpoint:
                     f"The tensor {stored} of {self.place} has the shape {value.shape}, where "
                     f"{shape.shape} is needed. Check its config.json, and model.context."
                 )
-            weights[name] = _placed(value, shape)
-        return weights
+            yield name, _placed(value, shape)
 
     def _missing(self, name: str, link: Link | None) -> UserError:
         if link is None:

@@ -63,3 +63,14 @@ def check_fits(needed: Memory) -> None:
             f"This run needs about {sum(needed) / 1e9:,.1f} GB on each device ({parts}), and one "
             f"has {capacity / 1e9:,.1f} GB. {ADVICE}"
         )
+
+
+def check_weights_fit(shapes: Any, int8: bool) -> None:
+    """For a model that is only run."""
+    leaves = [x.update(dtype="int8") if int8 else x for x in jax.tree.leaves(shapes)]
+    if (needed := bytes_on_a_device(leaves)) > (capacity := hardware.device_memory()):
+        raise UserError(
+            f"This model's weights take {needed / 1e9:,.1f} GB on each device, and one has "
+            f"{capacity / 1e9:,.1f} GB. Set precision=bfloat16 or precision=int8, spread them over "
+            "several devices with mesh.tensor or mesh.fsdp, or choose a smaller model."
+        )
