@@ -25,6 +25,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 logging.getLogger("transformer_jax").addHandler(logging.NullHandler())  # so that caplog sees it
 hardware.keep_compilations()
+hardware.keep_memory()
 
 
 def pytest_unconfigure():

@@ -11,6 +11,7 @@ from transformer_jax.training.run_folder import RunFolder
 
 
 def _begin(distributed: bool) -> None:
+    hardware.keep_memory()
     if distributed:
         cluster.join()
     logs.show_messages(quiet=not cluster.is_first_host())

@@ -1,6 +1,8 @@
 """What the devices at hand are good at, and how a model should run on them."""
 
+import ctypes
 import dataclasses
+import platform
 from pathlib import Path
 from typing import Any, Literal
 
@@ -80,13 +82,13 @@ def choose_dtype(precision: Precision, width: int, *, training: bool) -> Any:
         raise UserError("precision=int8 is for predict and evaluate. Train without it.")
     if precision not in ("auto", "int8"):
         return getattr(jnp, precision)
-    platform = jax.default_backend()
-    if platform == "tpu" or gpu_generation() >= 8:
+    backend = jax.default_backend()
+    if backend == "tpu" or gpu_generation() >= 8:
         return jnp.bfloat16
     if gpu_generation() >= 7 and training:  # Only a trainer can react to an overflow.
         return jnp.float16
     # On a CPU the conversions cost a narrow model, or a step of decoding, more than they gain.
-    if platform == "cpu" and training and width >= 256 and _cpu_multiplies_bfloat16():
+    if backend == "cpu" and training and width >= 256 and _cpu_multiplies_bfloat16():
         return jnp.bfloat16
     return jnp.float32
 
@@ -113,3 +115,17 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def keep_memory() -> None:
+    """Lets each step on a CPU reuse the memory of the step before.
+
+    glibc hands a large block back to the system when it is freed, so each step would fault all its
+    pages in again, for up to a third of its time. Only the main thread's heap can keep such blocks,
+    so that thread must also be the one to launch a step, which JAX decides when it starts.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)

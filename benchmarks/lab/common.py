@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import transformer_jax as tj
 from benchmarks.measure import machine
-from transformer_jax import planning
+from transformer_jax import hardware, planning
 from transformer_jax.experiment import make_trainer
 
 Results = dict[str, Any]
@@ -31,6 +31,7 @@ def experiment(
         "--out", type=Path, default="runs/lab", help="for runs, results and figures"
     )
     args, name = parser.parse_args(), Path(script).stem
+    hardware.keep_memory()
     args.out.mkdir(parents=True, exist_ok=True)
     if not (kept := args.out / f"{name}.json").exists():
         kept.write_text(json.dumps({"results": measure(args.data, args.out), "machine": machine()}))
