@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check accelerator peers parity
+.PHONY: install demo test check docs accelerator peers parity
 
 install: .venv/installed
 
@@ -21,6 +21,13 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site keeps the repository's layout, so that every link works in both.
+docs: install
+	$(BIN)/python docs/tools/reference.py
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples notebooks build/pages
+	$(BIN)/mkdocs build --strict
 
 accelerator: install
 	$(BIN)/python -m benchmarks.accelerator --out accelerator.json

@@ -1,8 +1,11 @@
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 import transformer_jax as tj
 from transformer_jax import presets
+from transformer_jax.training.run_folder import RunFolder
 
 
 def test_of_two_rival_settings_the_last_decides():
@@ -54,3 +57,38 @@ def test_yaml_as_people_save_it_is_read(tmp_path):
 def test_a_wrong_setting_is_named(overrides, message):
     with pytest.raises(tj.UserError, match=message):
         tj.load_config("translation", overrides)
+
+
+def test_a_section_that_is_there_twice_names_its_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("model:\n  width: 64\nmodel:\n  layers: 2\n")
+    with pytest.raises(tj.UserError, match=r"c.yaml, line 3: .*model is there twice"):
+        tj.load_config(tmp_path / "c.yaml")
+
+
+OVERRIDES = st.fixed_dictionaries(
+    {},
+    optional={
+        "model.layers": st.integers(1, 1000),
+        "model.qk_norm": st.booleans(),
+        "model.dropout": st.floats(0, 1, exclude_max=True),
+        "model.positions": st.sampled_from(["none", "alibi", "rotary+sinusoidal"]),
+        "optimizer.learning_rate": st.floats(1e-12, 1e3),
+        "data.prefix": st.sampled_from(["no", "1e-3", "~", "a: b # c"]) | st.text(min_size=1),
+        "train.seed": st.integers(0, 2**31 - 1),
+        "decode.length_penalty": st.floats(-5, 5),
+    },
+)
+
+
+@given(OVERRIDES)
+def test_overrides_as_text_set_their_keys_and_no_others(overrides):
+    typed = {key: str(value) for key, value in overrides.items()}
+    expected = tj.load_config("shakespeare").flat() | overrides
+    assert tj.load_config("shakespeare", typed).flat() == expected
+
+
+@given(overrides=OVERRIDES)
+def test_any_config_comes_back_from_a_run_folder(overrides, tmp_path_factory):
+    config, folder = tj.load_config("translation", overrides), tmp_path_factory.mktemp("run")
+    RunFolder(folder).write_settings(config.model_dump())
+    assert tj.load_config(folder / "config.yaml") == config

@@ -1,34 +1,29 @@
 import re
+import runpy
 
 import pytest
 
-import transformer_jax as tj
-from tests import tiny
 from tests.tiny import ROOT
 from transformer_jax import Config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_building_blocks_example_runs():
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S
-    )
-    names = {}
-    exec(code, names)
-    assert (names["z"].shape, names["lengths"].tolist()) == ((2, 5, 64), [8])
+def test_the_reference_pages_are_those_that_make_docs_writes():
+    for name, content in runpy.run_path(ROOT / "docs/tools/reference.py")["pages"]().items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == content
 
 
-def test_the_example_of_an_own_attention_trains_and_decodes(tmp_path, documents_file, monkeypatch):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text("utf-8"), re.S
-    )
-    train, small = tj.train, tiny.SETTINGS | {"data.train": documents_file}
-    monkeypatch.setattr(tj, "train", lambda preset, _, own: train(preset, tmp_path, small | own))
-    names = {}
-    exec(code, names)
-    assert names["run"].metrics[-1]["loss"] < names["run"].metrics[0]["loss"]
-    assert tj.load(names["run"])("A dog", temperature=0)
+def test_the_guide_shows_the_whole_example_of_under_60_lines():
+    example = (ROOT / "examples/own_task.py").read_text("utf-8")
+    assert example in (ROOT / "docs/extending.md").read_text("utf-8")
+    assert example.count("\n") < 60
+
+
+def test_every_setting_is_read_somewhere():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("transformer_jax/**/*.py"))
+    read = set(re.findall(r"[\w\])]\.(\w+)\b(?!=)", source))
+    assert [name for name in Config.names() if name.rpartition(".")[2] not in read] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

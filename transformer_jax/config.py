@@ -1,6 +1,7 @@
 """A whole run's settings: a preset or YAML file, under the user's dotted overrides."""
 
 import functools
+import io
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
-import yaml
 
 from transformer_jax import finetuning, hardware, presets
 from transformer_jax.data import hub
@@ -23,6 +23,7 @@ from transformer_jax.tasks.base import Setup, find_task
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.optimizer import OptimizerConfig
 from transformer_jax.training.run_folder import check_version
+from transformer_jax.yaml_files import MOST_BYTES, read_yaml
 
 Overrides = Mapping[str, Any]
 Source = str | os.PathLike[str]
@@ -37,7 +38,10 @@ DROPS = {"data.train": ("data.valid", "data.test"), "model.layers": ("model.deco
 
 
 class Config(Setup):
+    """All [settings](settings.md) of a run, in sections. `load_config` makes one."""
+
     precision: Precision = "auto"
+    """The type of the operands of matrix products. `int8` is for predict and evaluate."""
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
@@ -120,11 +124,10 @@ def _read(source: str, seen: tuple[str, ...] = ()) -> list[_Layer]:
         raise UserError(f"{source} extends itself. Remove that `extends` line.")
     is_file = os.path.isfile(source)
     try:
-        settings = yaml.safe_load(Path(source).read_bytes() if is_file else presets.text(source))
-    except (yaml.YAMLError, OSError) as error:
-        raise UserError(
-            f"Could not read {source} as YAML: {' '.join(str(error).split())}"
-        ) from None
+        with open(source, "rb") if is_file else io.BytesIO(presets.text(source).encode()) as file:
+            settings = read_yaml(file.read(MOST_BYTES + 1), source)
+    except OSError as error:
+        raise UserError(f"Could not read {source}: {error}. Check its permissions.") from None
     if not isinstance(settings, dict):
         raise UserError(f"{source} holds no settings. `transformer-jax presets NAME` prints some.")
     resolved = "format_version" in settings

@@ -43,6 +43,8 @@ def make_trainer(
 
 
 class Experiment:
+    """A config with its data, as `prepare` returns it."""
+
     def __init__(self, config: Config, resumed: Known | None = None) -> None:
         """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
         self.config, self._origin, known = config, None, resumed
@@ -89,6 +91,7 @@ class Experiment:
         return stream(batches, 0, self.steps, lambda rows: np.arange(rows + -rows % multiple))
 
     def loss(self, model: Any, batch: Batch, dropout_key: Key = None) -> Loss:
+        """Summed over a batch. With a key, the model trains."""
         return self.task.loss(model, batch, dropout_key, self.config.train.label_smoothing)
 
     def save(self, model: Any, out: str | os.PathLike[str]) -> None:

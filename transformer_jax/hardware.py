@@ -38,6 +38,7 @@ PEAK_TERAFLOPS = {
 
 class ComputeConfig(Settings):
     attention: Kernel = "auto"
+    """The attention kernel. `auto` takes the fastest that can serve."""
     scan: bool = False
     """Compiles one layer and loops over it, so depth costs no compilation time."""
     remat: bool = False

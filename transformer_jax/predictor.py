@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from transformer_jax import sharding
 from transformer_jax.config import Config, Overrides
 from transformer_jax.data import fasta
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.sources import gather
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.layers.int8 import quantise
@@ -39,6 +39,8 @@ ADJUSTABLE = (
 )
 """The settings that mean something for a model that is already trained."""
 LINES_AT_ONCE = 2048
+MOST_CHARACTERS = 10_000_000
+"""In one input, and about as many in the lines that are read at once."""
 
 
 class Predictor:
@@ -93,6 +95,12 @@ class Predictor:
         return self._results(numbered, decode)
 
     def _results(self, inputs: dict[int, Any], decode: DecodeConfig) -> list[Result]:
+        for number, given in inputs.items():
+            parts = given if isinstance(given, tuple) else (given,)
+            if sum(len(part) for part in parts if isinstance(part, str)) > MOST_CHARACTERS:
+                raise UserError(
+                    f"Input {number + 1} has over {MOST_CHARACTERS:,} characters. Split it."
+                )
         results = self.task.predict(self.model, self.mesh, inputs, decode)
         return [
             {"id": given.name, **result} if isinstance(given, fasta.Protein) else result
@@ -119,8 +127,8 @@ class Predictor:
 
     def predict_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
         """Each line with its result, or with None if it is blank, in flat memory."""
-        lines, first = iter(lines), 0
-        while chunk := list(islice(lines, LINES_AT_ONCE)):
+        first, least = 0, MOST_CHARACTERS // LINES_AT_ONCE
+        for chunk in gather(lines, least * LINES_AT_ONCE, lambda line: max(len(line), least)):
             inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
             results = self._results(inputs, self.config.decode)
             answers = dict(zip(inputs, results, strict=True))
@@ -176,7 +184,7 @@ class Predictor:
         return {"examples": len(examples), **counted, "loss": loss, **scores}
 
     def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
-        """And the number of tokens or examples that it is over."""
+        """The mean loss, and the number of tokens or examples that it is over."""
         scorer = Scorer(self.task, self._blueprint, self.mesh, self.config.train.accumulate)
         return scorer(weights_of(self.model), self.task.batches(examples, self.config.train.batch))
 

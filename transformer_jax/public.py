@@ -4,6 +4,7 @@ from transformer_jax._flax import nnx
 from transformer_jax.api import evaluate, export, load, prepare, train
 from transformer_jax.comparison import compare
 from transformer_jax.config import Config, load_config
+from transformer_jax.data.sources import read_all
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.generate import generate
 from transformer_jax.errors import UserError
@@ -38,7 +39,8 @@ from transformer_jax.pretrained.family import Family
 from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.run import Run
 from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
-from transformer_jax.tasks.base import Task
+from transformer_jax.tasks.base import Loss, Task
+from transformer_jax.tasks.encoding import EncoderTask
 
 Rngs = nnx.Rngs
 
@@ -47,15 +49,16 @@ __all__ = [  # noqa: RUF022
     "train", "evaluate", "load", "export", "plan", "compare",
     "Run", "Predictor", "AttentionMaps", "UserError",
     # A loop of your own
-    "prepare", "Experiment", "Config", "load_config", "Task", "Family", "Tokenizer", "generate",
+    "prepare", "Experiment", "Config", "load_config", "Tokenizer", "generate",
     "MeshConfig", "make_mesh", "shard_batch",
+    # Extending
+    "Task", "EncoderTask", "Loss", "read_all", "register_attention", "Family",
     # Models
     "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
     "RecurrentEncoderDecoder", "VisionTransformer", "Swin", "Detr", "SpeechToText", "Forecaster",
     # Layers
     "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
     "Block", "EncoderBlock", "DecoderBlock", "BahdanauAttention", "LuongAttention",
-    "register_attention",
     "Mask", "causal_mask", "padding_mask", "segment_mask",
     "sinusoidal_positions", "rotary_positions", "LearnedPositions", "alibi",
 ]  # fmt: skip

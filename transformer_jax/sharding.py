@@ -28,6 +28,8 @@ AnyMesh = Mesh | AbstractMesh
 
 
 class MeshConfig(Settings):
+    """The `mesh.*` [settings](settings.md#mesh)."""
+
     data: Count | None = None
     """Copies of the model. By default, all the devices that the other two axes leave."""
     fsdp: Count = 1

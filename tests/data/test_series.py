@@ -66,3 +66,14 @@ def test_a_fault_in_the_dates_names_its_line(dates, message, tmp_path):
 def test_a_cell_that_is_no_number_names_its_line(tmp_path):
     with pytest.raises(tj.UserError, match=r"line 2: price is '\$0'"):
         read(tmp_path, DAYS, "{},${}")
+
+
+@pytest.mark.parametrize("row", ["{};1.200;{},5", '{},"1,200",{}.5', "{};1\xa0200;{}.5"])
+def test_the_whole_table_tells_thousands_from_decimals(row, tmp_path):
+    table = read(tmp_path, DAYS, row, row[2].join(["date", "sales", "price"]))
+    assert table.values[3].tolist() == [1200, 3.5]
+
+
+def test_a_number_that_could_be_read_either_way_names_its_line(tmp_path):
+    with pytest.raises(tj.UserError, match=r"line 2: 1.200 could be 1.2 or 1200"):
+        read(tmp_path, DAYS, "{};1.200", "date;sales")

@@ -44,6 +44,14 @@ def read(spec, fields=PAIRS, **settings):
         ("a.tsv", '1\tسلام\t"Hi, you\n2\tTschüß\tBye\n', {"columns": "2,1"}),
         ("a.tsv", TSV.replace("\n", "\r"), {}),
         ("a.csv", 'sep=;\nMy pairs;\n\nen; de\n"""Hi, you"; سلام\nBye; "Tschüß"\n', {}),
+        ("a.csv", 'Pairs, 2024\n\nen;de\n"""Hi, you";سلام\nBye;Tschüß\n', {}),
+        ("a.tsv", "Мои пары\t\n\n Source\tTARGET \n" + TSV, {}),
+        (
+            "a.tsv",
+            "Made\ttoday\nIn English\tAuf Deutsch\n" + TSV,
+            {"columns": "in_english,AufDeutsch"},
+        ),
+        ("a.tsv", '"source"\t"target"\n"""Hi, you"\t"سلام"\n"Bye"\t"Tschüß"\n', {}),
         ("a.tsv.gz", gzip.compress(TSV.encode()), {}),
         ("a.tsv.bz2", bz2.compress(TSV.encode()), {}),
         ("a.tsv.xz", lzma.compress(TSV.encode()), {}),
@@ -61,6 +69,10 @@ def read(spec, fields=PAIRS, **settings):
 )
 def test_every_way_to_save_pairs_gives_the_same(save, name, content, settings):
     assert read(save(name, content), **settings) == EXPECTED
+
+
+def test_one_column_of_prose_is_not_parted_at_its_semicolons(save):
+    assert read(save("a.csv", "text\na; b\nc; d\n"), DOCUMENTS) == [("a; b",), ("c; d",)]
 
 
 def test_aligned_files_split_on_line_feeds_alone(save):
@@ -141,6 +153,8 @@ def test_a_bucket_is_read_like_a_folder():
         ("a.tsv.gz", gzip.compress(TSV.encode())[:-9], r"Could not read .*a.tsv.gz"),
         ("a.csv", "en,de\nHi, you,Hallo\n", r"line 2: 3 cells under a header of 2"),
         ("a.csv", 'en,de\n"Hi,Hallo\nBye,Ciao\n', r"not valid CSV"),
+        ("a.csv", "en,fr\nyes,oui\nsource,target\nno,non\n", r"line 3: this looks like the header"),
+        ("a.csv", "", r"a.csv is empty"),
         ("a.csv", "text\nHi\n", r"no column '1'.*data.columns"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": \n', r"line 2: not valid JSON"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"}\n', r"line 2: there is no 'b'"),

@@ -119,3 +119,9 @@ def test_the_chart_has_a_bar_for_each_text_in_its_labels_colour(tmp_path):
     pictures.save(figure, str(tmp_path / "a.png"))
     with pytest.raises(tj.UserError, match="this model is none"):
         tj.load(FIXTURES / "gpt2").plot(["a"], tmp_path / "b.png")
+
+
+def test_labels_with_decimal_commas_are_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("Text;Label\ngood;1,5\nbad;0\n")
+    rows = Classification.read(str(tmp_path / "a.csv"), DataConfig())
+    assert [float(label) for _, label in rows] == [1.5, 0]

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from transformer_jax.data import files, sources, tables
+from transformer_jax.data import files, sources
+from transformer_jax.data.columns import parse_columns
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.files import File
+from transformer_jax.data.json_lines import json_lines
 from transformer_jax.errors import UserError
 
 
@@ -25,7 +27,7 @@ class Question(NamedTuple):
 
 def read_tagged(spec: str, config: DataConfig) -> list[Tagged]:
     """CoNLL text, with a word and its tag on each line, or JSON Lines with lists of both."""
-    columns = tables.parse_columns(config.columns, ("word", "tag"))
+    columns = parse_columns(config.columns, ("word", "tag"))
     found: list[Tagged] = []
     for file in files.find_all(spec):
         read = _tagged_objects if file.suffix in sources.JSON_NAMES else _conll
@@ -55,7 +57,7 @@ def _conll(file: File, encoding: str, columns: list[str] | None) -> Iterator[Tag
 
 
 def _tagged_objects(file: File, encoding: str, columns: list[str] | None) -> Iterator[Tagged]:
-    for number, item in tables.json_lines(file.table_lines(encoding), file.name):
+    for number, item in json_lines(file.table_lines(encoding), file.name):
         keys = columns or ["tokens", "ner_tags" if "ner_tags" in item else "tags"]
         words, tags = (item.get(key) for key in keys)
         if not (isinstance(words, list) and isinstance(tags, list) and 0 < len(words) == len(tags)):
@@ -86,7 +88,7 @@ def _question_objects(file: File, encoding: str) -> list[dict[str, Any]]:
         paragraphs = [p for part in json.loads("".join(lines))["data"] for p in part["paragraphs"]]
         return [{"context": p["context"], **asked} for p in paragraphs for asked in p["qas"]]
     except (ValueError, KeyError, TypeError):  # not SQuAD's nested layout
-        return [item for _, item in tables.json_lines(lines, file.name)]
+        return [item for _, item in json_lines(lines, file.name)]
 
 
 def _question(item: dict[str, Any], where: str) -> Question:

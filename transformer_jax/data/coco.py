@@ -5,8 +5,9 @@ import os
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from transformer_jax.data import files, media, pictures, sources, tables
+from transformer_jax.data import files, media, pictures, sources
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.json_lines import json_lines
 from transformer_jax.errors import UserError
 
 
@@ -35,7 +36,7 @@ def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
             if file.suffix == ".json":
                 items = _from_coco(json.loads("".join(lines)))
             else:
-                items = [item for _, item in tables.json_lines(lines, file.name)]
+                items = [item for _, item in json_lines(lines, file.name)]
             for item in items:
                 things = (
                     Thing(str(x["label"]), _box(*x["box"]), bool(x.get("crowd")))

@@ -15,16 +15,19 @@ class DataConfig(Settings):
     valid: str | None = None
     """By default, a part of the training data is held out."""
     test: str | None = None
+    """What `evaluate` scores. By default, the validation split."""
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.05
     """The share held out when there is no `valid`, up to 1,000 sources or a million characters."""
     columns: str | None = None
     """By name or 0-based number, as `en,de` or `0,1`."""
     encoding: str = "utf-8"
+    """Of text files, as Python names it."""
     prefix: str = ""
     """Text that goes before each source, such as T5's `summarize:`."""
     tokenizer: str | None = None
     """An existing tokenizer (a file, folder or hub name) to use instead of training one."""
     units: Literal["subwords", "characters"] = "subwords"
+    """What a new tokenizer learns."""
     vocabulary: Annotated[int, pydantic.Field(ge=260, le=1_000_000)] | None = None
     """The most tokens to learn, with 256 for bytes and 3 special ones. By default it grows with
     the corpus, to 32,000."""

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer_jax.data import dates, files, sources, tables
+from transformer_jax.data import dates, files, sources
+from transformer_jax.data.columns import known_columns
 from transformer_jax.data.config import DataConfig
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,8 @@ def split_items(line: str) -> list[str]:
 
 def read_histories(spec: str, config: DataConfig) -> list[History]:
     found = files.find_all(spec)
-    is_table = found[0].suffix in sources.TABLE_NAMES or tables.known_columns(
-        sources.first_row(spec, config), EVENTS
+    is_table = found[0].suffix in sources.TABLE_NAMES or known_columns(
+        sources.first_row(spec, config, EVENTS), EVENTS
     )
     if config.columns not in LINE_FORMS and (config.columns or is_table):
         return _from_events(spec, config)

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from transformer_jax.data import files, sources
 from transformer_jax.data.config import DataConfig
@@ -57,12 +57,12 @@ def _unpacked(archive: files.File) -> str:
     return str(folder)
 
 
-def content(path: str | os.PathLike[str]) -> bytes:
+def opened(path: str | os.PathLike[str]) -> IO[bytes]:
     found = files.find(os.fspath(path))
     if len(found) > 1:
         raise UserError(f"{os.fspath(path)} holds {len(found)} files, where one is needed.")
     try:
-        return bytes(found[0].fs.cat_file(found[0].path))
+        return found[0].fs.open(found[0].path, "rb")
     except OSError as error:
         raise UserError(f"Could not read {found[0].name}: {error.strerror or error}.") from None
 

@@ -1,6 +1,5 @@
 """Pictures as people have them, as upright RGB pixels."""
 
-import io
 import os
 import warnings
 from typing import Any, NamedTuple
@@ -48,8 +47,12 @@ def open_picture(given: Any) -> Image:
         if isinstance(given, str | os.PathLike):
             pillow.init()
             known = [kind for kind in FORMATS if kind in pillow.OPEN]
-            with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
-                given = pillow.open(io.BytesIO(media.content(name)), formats=known)
+            quiet = warnings.catch_warnings(
+                action="ignore", category=pillow.DecompressionBombWarning
+            )
+            with quiet, media.opened(name) as file:
+                given = pillow.open(file, formats=known)
+                given.load()
         elif not isinstance(given, pillow.Image):
             given = pillow.fromarray(_as_bytes(np.asarray(given)))
         picture = operations.exif_transpose(given)

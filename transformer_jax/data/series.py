@@ -1,9 +1,7 @@
 """A table with a column of dates and columns of numbers."""
 
-import csv
 import dataclasses
 import logging
-import math
 import re
 from typing import Any
 
@@ -11,7 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from transformer_jax.data import dates, files, tables
+from transformer_jax.data.columns import indices_of, key
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.numbers import read_numbers
 from transformer_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,39 +41,28 @@ def read_series(spec: str, config: DataConfig) -> Series:
         raise UserError(
             f"{spec} is {len(others) + 1} files. Give one, with a column for each series."
         )
-    reader = tables.csv_rows(file.table_lines(config.encoding), 2)
-    try:
-        found = [
-            (reader.line_num, [cell.strip() for cell in row])
-            for row in reader
-            if "".join(row).strip()
-        ]
-    except csv.Error as error:
-        raise UserError(f"{file.name}, line {reader.line_num}: not valid CSV ({error}).") from None
-    if len(found) < 4:
+    asked = [name.strip() for name in config.columns.split(",")] if config.columns else None
+    table = tables.open_table(
+        file, config.encoding, asked, lambda row: _dates_at(row) is not None, is_csv=True
+    )
+    header = [title.strip() for title in table.header or []]
+    rows = [(line, [cell.strip() for cell in row]) for line, row in table.rows]
+    if len(rows) < 3:
         raise UserError(
             f"{file.name} has too few rows. It needs a header, and a row for each date."
         )
-    (_, header), *rows = found
 
     def where(row: int) -> str:
         return f"{file.name}, line {rows[row][0]}"
 
-    for row, (_, cells) in enumerate(rows):
-        if any(cells[len(header) :]):
-            raise UserError(f"{where(row)}: {len(cells)} cells under a header of {len(header)}.")
     columns = [
         [cells[n] if n < len(cells) else "" for _, cells in rows] for n in range(len(header))
     ]
-    titles = [title.casefold() for title in header]
-    if config.columns:
-        asked = [name.strip() for name in config.columns.split(",")]
-        when, *chosen = tables.indices_of(file.name, header, asked, ("date", "series"))
+    if asked:
+        when, *chosen = indices_of(file.name, header, asked, ("date", "series"))
     else:
-        when = next((titles.index(name) for name in DATE_NAMES if name in titles), 0)
+        when = _dates_at(header) or 0
         chosen = [n for n, title in enumerate(header) if n != when and title]
-    comma = reader.dialect.delimiter == ";"
-    numbers = {n: [_number(cell, comma) for cell in columns[n]] for n in chosen}
     words = [n for n in chosen if not (config.columns or any(map(NUMERIC.match, columns[n])))]
     if words:
         log.warning("Left out column(s) without numbers: %s.", ", ".join(header[n] for n in words))
@@ -81,7 +70,9 @@ def read_series(spec: str, config: DataConfig) -> Series:
         raise UserError(
             f"{file.name} has no column of numbers beside its dates. Check data.columns."
         )
-    values = np.array([numbers[n] for n in chosen]).T
+    cells = [cell for n in chosen for cell in columns[n]]
+    values = read_numbers(cells, lambda at: where(at % len(rows)), table.delimiter == ";")
+    values = values.reshape(len(chosen), -1).T
     for row, n in np.argwhere(~np.isfinite(values))[:1]:
         raise UserError(
             f"{where(row)}: {header[chosen[n]]} is {columns[chosen[n]][row]!r}, which is no plain "
@@ -91,13 +82,9 @@ def read_series(spec: str, config: DataConfig) -> Series:
     return Series(file.name, times, [header[n] for n in chosen], values[order], calendar)
 
 
-def _number(cell: str, decimal_comma: bool) -> float:
-    try:
-        return float(
-            cell.replace(".", "").replace(",", ".") if decimal_comma and "," in cell else cell
-        )
-    except ValueError:
-        return math.nan
+def _dates_at(header: list[str]) -> int | None:
+    titles = list(map(key, header))
+    return next((titles.index(name) for name in DATE_NAMES if name in titles), None)
 
 
 def _in_order(

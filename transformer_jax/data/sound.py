@@ -1,9 +1,9 @@
 """Recordings as Whisper hears them: 16,000 samples a second, and a spectrogram of those."""
 
 import functools
-import io
 import os
 from collections.abc import Iterator
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from transformer_jax.extras import need
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a")
 RATE, HOP, FRAME = 16_000, 160, 400
-MOST_HOURS = 6
+MOST_HOURS, HIGHEST_RATE = 6, 768_000
 Samples = Float[np.ndarray, "samples"]
 
 
@@ -37,10 +37,15 @@ def open_sound(given: Any) -> Samples:
 
     soundfile, name = need("soundfile", "audio"), os.fspath(given)
     try:
-        with soundfile.SoundFile(io.BytesIO(media.content(name))) as sound:
+        with media.opened(name) as file, soundfile.SoundFile(file) as sound:
             if sound.frames > MOST_HOURS * 3600 * (rate := sound.samplerate):
                 raise UserError(f"{name} is over {MOST_HOURS} hours long. Cut it into parts.")
-            mono = sound.read(dtype="float32", always_2d=True).mean(axis=1)
+            if rate > HIGHEST_RATE:
+                raise UserError(f"{name} has over {HIGHEST_RATE:,} samples a second. Resample it.")
+            blocks = (sound.read(2**20, "float32", always_2d=True) for _ in count())
+            mono = np.concatenate(
+                [np.float32([]), *(x.mean(axis=1) for x in takewhile(len, blocks))]
+            )
     except soundfile.LibsndfileError as error:
         raise UserError(
             f"{name} is not a recording that can be read ({error.error_string.rstrip('.')}). "

@@ -1,7 +1,5 @@
 """Turns a `data.*` setting into shards, each a stream of records."""
 
-import contextlib
-import csv
 import dataclasses
 import functools
 import itertools
@@ -10,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from transformer_jax.data import fasta, files, synthetic, tables, tfds
+from transformer_jax.data.columns import known_columns, parse_columns
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.files import File
+from transformer_jax.data.json_lines import json_lines, read_jsonl
 from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
 
@@ -24,8 +24,7 @@ LABELLED = ("text", "label")
 LABELLED_PAIRS = ("sentence1", "sentence2", "label")
 QUESTIONS = ("question", "context", "answer")
 JSON_NAMES = (".jsonl", ".ndjson", ".json")
-TABLES = {".csv": tables.read_csv, **dict.fromkeys(JSON_NAMES, tables.read_jsonl)}
-TABLE_NAMES = {*TABLES, ".tsv"}
+TABLE_NAMES = {".csv", ".tsv", *JSON_NAMES}
 PIECE = 2**16
 """Running text is read in pieces of about this many characters."""
 
@@ -47,7 +46,7 @@ class Shard:
 
 def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Shard]:
     """`fields` names the texts of a record, such as PAIRS or DOCUMENTS."""
-    columns = tables.parse_columns(config.columns, fields)
+    columns = parse_columns(config.columns, fields)
     if spec == "synthetic":
         read = functools.partial(synthetic.records, config.vocabulary, len(fields))
         return [Shard(files.digest(spec, config.vocabulary, fields), read, len(fields) == 1)]
@@ -84,17 +83,20 @@ def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Recor
     return records
 
 
-def first_row(spec: str, config: DataConfig) -> list[str]:
-    """The first file's header or first cells, from which a task can tell what it is given."""
+def first_row(spec: str, config: DataConfig, *kinds: Sequence[str]) -> list[str]:
+    """The first file's header or first cells, from which a task tells what kind it is given."""
     file = files.find_all(spec)[0]
-    lines = (line for line in file.table_lines(config.encoding) if line.strip())
     if file.suffix in JSON_NAMES:
-        return next((list(item) for _, item in tables.json_lines(lines, file.name)), [])
-    if file.suffix != ".csv":
-        return next((line.split("\t") for line in files.without_line_feeds(lines)), [])
-    with contextlib.suppress(csv.Error):  # Reading the file names the line.
-        return next(filter(None, tables.csv_rows(lines, 2)), [])
-    return []
+        objects = json_lines(file.table_lines(config.encoding), file.name)
+        return next((list(item) for _, item in objects), [])
+    table = tables.open_table(
+        file,
+        config.encoding,
+        config.columns.split(",") if config.columns else None,
+        lambda row: any(known_columns(row, usual) for usual in kinds),
+        is_csv=file.suffix == ".csv",
+    )
+    return table.header or next((cells for _, cells in table.rows), [])
 
 
 def holds_pairs(config: DataConfig) -> bool:
@@ -104,8 +106,8 @@ def holds_pairs(config: DataConfig) -> bool:
         return "," in (config.columns or "")
     if files.find_all(spec)[0].suffix not in TABLE_NAMES:
         return False
-    row = first_row(spec, config)
-    return bool(tables.known_columns(row, PAIRS) and not tables.known_columns(row, DOCUMENTS))
+    row = first_row(spec, config, PAIRS, DOCUMENTS)
+    return bool(known_columns(row, PAIRS) and not known_columns(row, DOCUMENTS))
 
 
 def report_size(spec: str, usable: int, skipped: int) -> None:
@@ -120,10 +122,11 @@ def _one_file(file: File, encoding: str, columns: list[str] | None, fields: Sequ
     stamp = files.digest(file.stamp, encoding, columns, fields)
     if fields == DOCUMENTS and file.suffix in fasta.SUFFIXES:
         return Shard(stamp, lambda: ((str(record),) for record in fasta.read(file, encoding)))
-    if fields == DOCUMENTS and file.suffix not in (TABLE_NAMES if columns else TABLES):
+    is_table = file.suffix in TABLE_NAMES and (columns or file.suffix != ".tsv")
+    if fields == DOCUMENTS and not is_table:
         return Shard(stamp, lambda: _pieces(file.lines(encoding)), running=True)
-    read = TABLES.get(file.suffix, tables.read_tsv)
-    return Shard(stamp, lambda: read(file.table_lines(encoding), file.name, columns, fields))
+    read = read_jsonl if file.suffix in JSON_NAMES else tables.read_table
+    return Shard(stamp, lambda: read(file, encoding, columns, fields))
 
 
 def _pieces(lines: Iterable[str]) -> Iterator[Record]:

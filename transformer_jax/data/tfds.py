@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from transformer_jax.data.files import digest
-from transformer_jax.data.tables import Record, read_objects
+from transformer_jax.data.json_lines import read_objects
+from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
 
 _reading = threading.Lock()

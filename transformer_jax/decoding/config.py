@@ -17,6 +17,7 @@ class DecodeConfig(Settings):
     _section: ClassVar = "decode."
 
     beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
+    """Above 1, beam search."""
     length_penalty: float = 1.0
     """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
     early_stopping: bool | Literal["never"] = "never"
@@ -29,9 +30,11 @@ class DecodeConfig(Settings):
     top_p: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
     """Samples among the fewest likeliest tokens whose probabilities reach p."""
     max_new_tokens: Count | None = None
+    """The most tokens to generate."""
     max_length: Count | None = None
     """The most tokens in the decoder's whole sequence: its prompt or start token counts too."""
     min_new_tokens: Whole = 0
+    """No end token comes before this many generated tokens."""
     min_length: Whole = 0
     """No end token comes before this length, counted like `max_length`. The maximum wins."""
     repetition_penalty: Positive = 1.0
@@ -39,6 +42,7 @@ class DecodeConfig(Settings):
     no_repeat_ngram_size: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
     """No run of this many tokens occurs twice."""
     forced_first_token: Whole | None = None
+    """The id that every output starts with."""
     forced_last_token: Whole | None = None
     """The last token of a sequence that reaches the maximum length."""
     end_tokens: tuple[Whole, ...] | None = None
@@ -46,6 +50,7 @@ class DecodeConfig(Settings):
     banned_tokens: tuple[Whole, ...] | None = None
     """Ids that are never generated. By default, the tokenizer's other special tokens."""
     banned_first_tokens: tuple[Whole, ...] | None = None
+    """Ids that never start an output."""
     language: str | None = None
     """Of speech, as a code such as `en`. By default it is detected."""
     threshold: Share = 0.5
@@ -53,6 +58,7 @@ class DecodeConfig(Settings):
     chat: bool = False
     """Puts a prompt into the model's chat template, as the user's turn."""
     seed: Whole = 0
+    """A sample depends on this and on its input's number."""
 
     @pydantic.field_validator("end_tokens", "banned_tokens", "banned_first_tokens", mode="before")
     @classmethod

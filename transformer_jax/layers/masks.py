@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Int
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
+    """What a query may read: no later key if `causal`, and only keys of its segment, never 0."""
+
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
     query_segments: Int[Array, "batch queries"] | None = None
     key_segments: Int[Array, "batch keys"] | None = None

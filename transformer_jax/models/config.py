@@ -22,6 +22,8 @@ Layers = Annotated[int, pydantic.Field(ge=1, le=1000)]
 
 
 class ModelConfig(Settings):
+    """The `model.*` [settings](settings.md#model)."""
+
     pretrained: str | None = None
     """A run folder, a Hugging Face folder or a hub name to start from. It decides the shape."""
     lora_rank: Whole = 0
@@ -35,7 +37,9 @@ class ModelConfig(Settings):
     decoder_layers: Layers | None = None
     """Blocks in the decoder of an encoder-decoder, where that differs."""
     width: Count = 256
+    """The size of each token's vector."""
     heads: Count = 4
+    """Attention heads in each block."""
     kv_heads: Count | None = None
     """Key/value heads, each shared by a group of heads. By default, one for each head."""
     head_size: Count | None = None
@@ -61,7 +65,9 @@ class ModelConfig(Settings):
     """In compressed attention, the tokens that share one key and value."""
 
     positions: Positions = "rotary"
+    """How the model knows a token's place. `relative` is T5's buckets."""
     rotary_base: Positive = 10_000.0
+    """The longest wavelength of rotary positions, over 2π."""
     rotary_factor: Positive = 1.0
     """Slows the rotation, for a context this many times as long."""
     rotary_band: tuple[Positive, Positive] | None = None
@@ -69,13 +75,19 @@ class ModelConfig(Settings):
     rotary_rates: tuple[float, ...] | None = None
     """In place of those from the base, where a checkpoint has its own. ESM-2's are rounded."""
     relative_buckets: Annotated[int, pydantic.Field(ge=4)] = 32
+    """The distances that relative positions tell apart."""
     relative_reach: Count = 128
+    """The distance from which on relative positions are all the same."""
     token_types: Whole = 0
     """Learned vectors that tell the texts of a pair apart."""
     embedding_norm: bool = False
+    """A norm on the token vectors, after their positions are added."""
     norm: Literal["layer", "rms", "none"] = "rms"
+    """LayerNorm or RMSNorm."""
     norm_place: Literal["pre", "post"] = "pre"
+    """Before each part of a block, or after its residual sum."""
     norm_epsilon: Positive = 1e-5
+    """Added to the variance in a norm."""
     residual: bool = True
     """Each part of a block adds to its input. Turn it off to see why it should."""
     qk_norm: bool = False
@@ -83,11 +95,15 @@ class ModelConfig(Settings):
     scale_scores: bool = True
     """Attention scores are divided by the root of the head size."""
     activation: Activation = "gelu"
+    """Of the feed-forward layer."""
     gated: bool = False
+    """The activation multiplies a second projection. With `silu`, that is SwiGLU."""
     attention_bias: bool = False
+    """Attention's projections have biases."""
     key_bias: bool = True
     """With `attention_bias`, the keys have one too. Whisper's have none."""
     feed_forward_bias: bool = False
+    """The feed-forward layer's projections have biases."""
     tie_embeddings: bool = True
     """The output layer is the table of token vectors."""
     scale_embeddings: bool = True
@@ -95,6 +111,7 @@ class ModelConfig(Settings):
     scale_logits: bool = False
     """Logits are divided by the root of the width."""
     output_bias: bool = False
+    """The logits have a bias."""
     pooler: Literal["tanh", "relu"] = "tanh"
     """The activation of a classifier's hidden layer."""
     pooling: Literal["mean", "first"] = "mean"
@@ -113,9 +130,11 @@ class ModelConfig(Settings):
     resnet: tuple[Layers, Layers, Layers, Layers] = (3, 4, 6, 3)
     """The blocks in each stage of a detector's ResNet."""
     resnet_width: Count = 64
+    """The channels of a ResNet's first convolution."""
     queries: Count = 100
     """The most objects that a detector finds in a picture."""
     mel_bins: Count = 80
+    """The frequencies in a speech encoder's spectrogram."""
     sound_tokens: Count = 1500
     """What a speech encoder reads at once, at 50 a second."""
     blanked_token: Whole | None = None

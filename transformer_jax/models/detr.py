@@ -38,6 +38,8 @@ class BoxHead(nnx.Module):
 
 
 class Detr(nnx.Module):
+    """A ResNet, an encoder, and a decoder whose queries each find an object or none."""
+
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
     ) -> None:

@@ -39,6 +39,8 @@ class DecoderBlock(Block):
 
 
 class Encoder(Stack):
+    """A stack of blocks. Any setting of `ModelConfig` may be given."""
+
     def __init__(
         self, layers: int, width: int, heads: int, *, rngs: nnx.Rngs, **settings: Any
     ) -> None:

@@ -19,6 +19,8 @@ Sound = Float[Array, "batch frames mel_bins"]
 
 
 class SpeechToText(Generator):
+    """Whisper's shape: an encoder of spectrograms, and a decoder of text."""
+
     has_encoder: ClassVar[bool] = False
     """To a search it is a language model: the ids are a prompt, and the sound comes beside them."""
 

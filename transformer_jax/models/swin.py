@@ -97,6 +97,8 @@ class Stage(nnx.Module):
 
 
 class Swin(nnx.Module):
+    """Classifies a picture in stages of shifted windows."""
+
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
     ) -> None:

@@ -42,6 +42,8 @@ class PatchStem(nnx.Module):
 
 
 class VisionTransformer(nnx.Module):
+    """Classifies a picture from its patches."""
+
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
     ) -> None:

@@ -39,6 +39,7 @@ class Setup(Settings):
     """The part of a config that a task reads."""
 
     task: str = "translation"
+    """What the model does, such as `translation` or `classification`."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     decode: DecodeConfig = DecodeConfig()
@@ -127,12 +128,14 @@ class Task(abc.ABC):
         """The task without its data, and the shapes of its largest batch, for planning."""
 
     @abc.abstractmethod
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module: ...
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module:
+        """The untrained model."""
 
     @abc.abstractmethod
     def loss(
         self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
-    ) -> Loss: ...
+    ) -> Loss:
+        """Summed over a batch. With a key, the model trains."""
 
     @abc.abstractmethod
     def work(self, batch: Batch) -> Work:

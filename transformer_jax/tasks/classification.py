@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data import sources, tables
+from transformer_jax.data import sources
+from transformer_jax.data.columns import known_columns
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.numbers import number, read_numbers
 from transformer_jax.data.tables import Record
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
@@ -31,15 +33,19 @@ class Classification(EncoderTask):
         if config.columns:
             count = config.columns.count(",") + 1
         else:
-            row = sources.first_row(spec, config)
-            count = next((n for n in (3, 2) if tables.known_columns(row, FIELDS[n])), len(row) or 2)
+            row = sources.first_row(spec, config, *FIELDS.values())
+            count = next((n for n in (3, 2) if known_columns(row, FIELDS[n])), len(row) or 2)
         if count not in FIELDS:
             raise UserError(
                 f"{spec} has {count} column(s). Name the text, or two texts, and then the label "
                 "with data.columns."
             )
         rows = sources.read_all(spec, config, FIELDS[count])
-        return [(*row[:-1], row[-1].strip()) for row in rows]
+        labels = [row[-1].strip() for row in rows]
+        if any("," in label for label in labels):
+            numbers = read_numbers(labels, lambda row: f"{spec}, row {row + 1}")
+            labels = labels if np.isnan(numbers).any() else list(map(str, numbers))
+        return [(*row[:-1], label) for row, label in zip(rows, labels, strict=True)]
 
     @classmethod
     def texts(cls, example: Record) -> Sequence[str]:
@@ -48,7 +54,7 @@ class Classification(EncoderTask):
     @classmethod
     def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
         names, known = {example[-1] for example in examples}, facts.get("classes", [])
-        numbers = [_number(name) for name in names]
+        numbers = [number(name) for name in names]
         if all(map(math.isfinite, numbers)) and not all(n.is_integer() for n in numbers):
             labels = known if len(known) == 1 else ["score"]
         elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
@@ -68,9 +74,9 @@ class Classification(EncoderTask):
         if len(self.labels) > 1:
             numbers = encoding.label_numbers(names, self.labels)
             return np.array([numbers[name] for name in names])
-        if wrong := [name for name in names if not math.isfinite(_number(name))]:
+        if wrong := [name for name in names if not math.isfinite(number(name))]:
             raise UserError(f"This model predicts a number, and the data has {wrong[0]!r} for one.")
-        return np.array(names, np.float32)
+        return np.array(list(map(number, names)), np.float32)
 
     def encode(self, examples: Sequence[Record]) -> Iterator[Encoded]:
         rows = self.framed(dict(enumerate(map(self.texts, examples))))
@@ -91,16 +97,13 @@ class Classification(EncoderTask):
     def predict(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
-        logits = self._logits(
+        logits = self.predict_logits(
             model, mesh, {n: self._parts(n, given) for n, given in inputs.items()}
         )
         if len(self.labels) == 1:
             return [{"score": float(row[0])} for row in logits]
         chances = map(encoding.softmax, logits)
         return [{"label": self.labels[row.argmax()], "score": float(row.max())} for row in chances]
-
-    def _logits(self, model: Any, mesh: Mesh, items: Mapping[int, Sequence[str]]) -> list[Any]:
-        return encoding.run_encoder(encoding.head_logits, model, mesh, self.framed(items))
 
     def _parts(self, number: int, given: Any) -> Sequence[str]:
         """A tab parts a pair, unless the model is known to take single texts."""
@@ -117,13 +120,15 @@ class Classification(EncoderTask):
     def assess(
         self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
     ) -> tuple[Scores, Samples]:
-        logits = np.array(self._logits(model, mesh, dict(enumerate(map(self.texts, examples)))))
+        logits = np.array(
+            self.predict_logits(model, mesh, dict(enumerate(map(self.texts, examples))))
+        )
         if len(self.labels) == 1:
             scores = {"pearson": _correlation(logits[:, 0], self.targets(examples))}
             told = [f"{value:.2f}" for value in logits[:, 0]]
         else:
             scores = class_scores(self.targets(examples), logits.argmax(axis=1), len(self.labels))
-            told = [self.labels[number] for number in logits.argmax(axis=1)]
+            told = [self.labels[best] for best in logits.argmax(axis=1)]
         return scores, [self.as_row(examples[i]) | {"output": told[i]} for i in some(len(told))]
 
     def is_one(self, inputs: Any) -> bool:
@@ -154,10 +159,3 @@ def class_scores(truth: np.ndarray, told: np.ndarray, classes: int) -> Scores:
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan

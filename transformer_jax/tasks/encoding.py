@@ -34,10 +34,12 @@ from transformer_jax.tasks.loss import cross_entropy
 log = logging.getLogger(__name__)
 
 Encoded = dict[str, Any]
-"""`inputs`, `types`, `targets` and `weights`, each with one value for each token."""
+"""Sequences of one length, by name. Only a pair needs `types`."""
 
 
 class EncoderTask(Task):
+    """A task on an encoder of text. It learns the tokenizer, holds data out and packs batches."""
+
     body = "encoder"
     head: ClassVar[HeadKind | None]
     packs = True
@@ -68,7 +70,8 @@ class EncoderTask(Task):
 
     @classmethod
     @abc.abstractmethod
-    def read(cls, spec: str, config: Any) -> Sequence[Any]: ...
+    def read(cls, spec: str, config: Any) -> Sequence[Any]:
+        """The examples of a split, as named tuples."""
 
     @classmethod
     @abc.abstractmethod
@@ -87,7 +90,8 @@ class EncoderTask(Task):
         return {}
 
     @abc.abstractmethod
-    def encode(self, examples: Sequence[Any]) -> Iterable[Encoded]: ...
+    def encode(self, examples: Sequence[Any]) -> Iterable[Encoded]:
+        """For each example, `inputs`, `targets` and `weights`, with one value for each token."""
 
     @property
     def labels(self) -> list[str]:
@@ -106,7 +110,7 @@ class EncoderTask(Task):
         """For each token. A text's class stands at its first token, so texts can be packed."""
         keys = split(dropout_key, 2)
         hidden = model.hidden(
-            batch["inputs"], batch["segments"], batch["types"], dropout_key=keys[0]
+            batch["inputs"], batch["segments"], batch.get("types"), dropout_key=keys[0]
         )
         return model.logits(hidden, keys[1])
 
@@ -126,6 +130,12 @@ class EncoderTask(Task):
         """A pair is a tuple, or two texts with a tab between them."""
         parts = given if isinstance(given, tuple) else texts_of({0: given})[0].split("\t", 1)
         return encoder_views(self, model, self.tokenizer.encode_batch(parts))
+
+    def predict_logits(
+        self, model: Any, mesh: Mesh, items: Mapping[int, Sequence[str]]
+    ) -> list[np.ndarray]:
+        """The head's output for each text or pair, by its number."""
+        return run_encoder(head_logits, model, mesh, self.framed(items))
 
     @property
     def room(self) -> int:

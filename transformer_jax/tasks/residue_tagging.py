@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax.data import fasta, files, sources
+from transformer_jax.data.columns import has_all
 from transformer_jax.data.config import DataConfig
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
@@ -37,8 +38,10 @@ class ResidueTagging(TokenTask):
         """`SEQUENCES,LABELS[,MASK]` in FASTA, matched by name, or a table with those columns."""
         found = files.find_all(spec)
         if found[0].suffix not in fasta.SUFFIXES:
-            header = [title.strip().casefold() for title in sources.first_row(spec, config)]
-            count = config.columns.count(",") + 1 if config.columns else 2 + ("mask" in header)
+            header = sources.first_row(spec, config, FIELDS[:2])
+            count = (
+                config.columns.count(",") + 1 if config.columns else 2 + has_all(header, ["mask"])
+            )
             rows = sources.read_all(spec, config, FIELDS[: max(count, 2)])
             return [_chain(f"{spec}, row {number}", *row) for number, row in enumerate(rows, 1)]
         if len(found) not in (2, 3):

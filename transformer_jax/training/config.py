@@ -13,9 +13,11 @@ MOST_EPOCHS = 20
 
 class TrainConfig(Settings):
     steps: Count | None = None
+    """The length of the run. Of this and `epochs`, the one given last decides."""
     epochs: Positive | None = None
     """With neither, whole passes that make about 4,000 steps: at least 1 and at most 20."""
     seed: Whole = 0
+    """For the starting weights, the order of the data, and dropout."""
     batch_size: Count | None = None
     """Examples in a batch, over all devices."""
     batch_tokens: Count | None = None
@@ -25,15 +27,19 @@ class TrainConfig(Settings):
     freeze: str | None = None
     """Parts that are not trained, such as `embedding,encoder.blocks.[0-3]`. `plan` lists them."""
     label_smoothing: Rate = 0.0
+    """The share of each target that is spread over all classes."""
     average: Rate = 0.0
     """The decay of a moving average of the weights, which is what is validated and loaded."""
     patience: Whole = 5
     """Stops after this many validations without a new best. 0 never stops."""
     log_every: Count = 10
+    """Steps between rows of the metrics."""
     eval_every: Count | None = None
     """By default, ten times in a run, but no more often than 100 steps nor less than 2,000."""
     checkpoint_every: Count | None = None
+    """Steps between checkpoints, beside those by the clock."""
     checkpoint_minutes: Positive = 3.0
+    """The most time between checkpoints."""
     profile_step: Count | None = None
     """Records a profiler trace of five steps, starting with this one."""
     peak_teraflops: Positive | None = None

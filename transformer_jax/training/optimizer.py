@@ -22,12 +22,15 @@ class OptimizerConfig(Settings):
     momentum: Rate = 0.9
     """Muon's, and AdamW's first beta."""
     beta2: Rate = 0.98
+    """AdamW's second beta."""
     epsilon: Positive = 1e-8
+    """Added to AdamW's root of the second moment."""
     weight_decay: NonNegative = 0.0
     """On matrices only, times their rate."""
     clip: NonNegative = 1.0
     """The largest norm of the whole gradient. 0 does not clip."""
     schedule: Literal["trapezoid", "cosine", "inverse_sqrt", "constant"] = "trapezoid"
+    """`trapezoid` is flat, and then falls linearly."""
     warmup: Whole = 100
     """Steps of linear rise. In a schedule that ends with the run, at most a tenth of the run."""
     cooldown: Share = 0.6

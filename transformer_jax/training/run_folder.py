@@ -7,6 +7,7 @@ import yaml
 
 from transformer_jax.errors import UserError
 from transformer_jax.storage import Folder
+from transformer_jax.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"
@@ -26,10 +27,7 @@ class RunFolder(Folder):
         """The saved config, or None if this is no run."""
         if not self.has(CONFIG):
             return None
-        try:
-            settings = yaml.safe_load(self.read(CONFIG))
-        except yaml.YAMLError as error:
-            raise UserError(f"{self / CONFIG} is damaged. Undo any edit of it. {error}") from None
+        settings = read_yaml(self.read(CONFIG), self / CONFIG)
         if not isinstance(settings, dict) or "format_version" not in settings:
             return None
         check_version(settings.pop("format_version"), self.place)

@@ -1,0 +1,41 @@
+"""Numbers as a table spells them: with decimal points or commas, and marks between thousands."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from transformer_jax.errors import UserError
+
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?")
+SWAP_MARKS = str.maketrans(".,", ",.")
+
+
+def read_numbers(
+    cells: Sequence[str], where: Callable[[int], str], semicolons: bool = False
+) -> Float[np.ndarray, "cells"]:
+    """NaN for a cell that is no number. The decimal mark is the one that fits more cells."""
+    points = np.array([number(cell) for cell in cells])
+    if not (semicolons or any("," in cell for cell in cells)):
+        return points
+    commas = np.array([number(cell.translate(SWAP_MARKS)) for cell in cells])
+    faults = np.isnan(points).sum(), np.isnan(commas).sum()
+    if faults[0] == faults[1] and len(differ := np.flatnonzero(abs(points - commas) > 0)):
+        at = differ[0]
+        raise UserError(
+            f"{where(at)}: {cells[at]} could be {points[at]:.10g} or {commas[at]:.10g}. Save the "
+            "numbers without marks between thousands, or with another count of decimals."
+        )
+    return points if faults[0] <= faults[1] else commas
+
+
+def number(cell: str) -> float:
+    """With a decimal point, or NaN."""
+    cell = unicodedata.normalize("NFKC", cell).strip()
+    try:
+        return float(re.sub("[, ']", "", cell) if GROUPED.fullmatch(cell) else cell)
+    except ValueError:
+        return math.nan
