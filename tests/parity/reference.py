@@ -171,7 +171,9 @@ def top_classes(place, files):
 
 def detections(place, files, annotations):
     """Each picture's objects, and the mean loss of the annotated ones, each a batch by itself."""
-    (model, processor), found, losses = load_media(place), [], []
+    # The processor on torchvision rounds a few pixels otherwise, which moves scores by up to 0.01.
+    processor = transformers.DetrImageProcessorPil.from_pretrained(place)
+    model, found, losses = load_media(place)[0], [], []
     coco = json.loads(Path(annotations).read_text())
     numbers = {image["file_name"]: image["id"] for image in coco["images"]}
     for file in files:
