@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check docs accelerator peers parity
+.PHONY: install demo test check docs accelerator peers parity bench
 
 install: .venv/installed
 
@@ -37,8 +37,11 @@ peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch torchvision timm scipy soundfile "transformers>=5"
+	.venv-peers/bin/python -m pip install --quiet torch torchvision timm scipy soundfile "transformers>=5" ctranslate2
 	touch $@
+
+bench: install peers
+	$(BIN)/python -m benchmarks.speed --data $(TRANSFORMER_JAX_DATA) --peer-python .venv-peers/bin/python $(ARGS)
 
 parity: install peers
 	PEER_PYTHON=.venv-peers/bin/python $(BIN)/python -m pytest -m parity -s

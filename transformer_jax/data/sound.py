@@ -44,7 +44,7 @@ def open_sound(given: Any) -> Samples:
                 raise UserError(f"{name} has over {HIGHEST_RATE:,} samples a second. Resample it.")
             blocks = (sound.read(2**20, "float32", always_2d=True) for _ in count())
             mono = np.concatenate(
-                [np.float32([]), *(x.mean(axis=1) for x in takewhile(len, blocks))]
+                [np.zeros(0, np.float32), *(x.mean(axis=1) for x in takewhile(len, blocks))]
             )
     except soundfile.LibsndfileError as error:
         raise UserError(

@@ -15,9 +15,9 @@ from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.layers import probe
 from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.models.encoder_batches import run_encoder
 from transformer_jax.tasks.base import Batch, Result, texts_of
 from transformer_jax.tasks.embedding import SentenceEmbedding
-from transformer_jax.tasks.encoding import run_encoder
 
 NEIGHBOURS = 6
 """Residues that are nearer than this along the chain touch anyway, and are not printed."""

@@ -12,8 +12,9 @@ from transformer_jax import sharding
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.models.encoder import TextEncoder, first_vectors
+from transformer_jax.models.encoder_batches import run_encoder
 from transformer_jax.tasks.base import Batch, Result, texts_of
-from transformer_jax.tasks.encoding import EncoderTask, run_encoder
+from transformer_jax.tasks.encoding import EncoderTask
 
 
 def _refuse(*_: Any) -> NoReturn:

@@ -2,14 +2,13 @@
 
 import abc
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax._flax import nnx
 from transformer_jax.data import corpus
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
@@ -23,9 +22,10 @@ from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key, split
-from transformer_jax.models.batched import Input, in_batches, power_of_two
+from transformer_jax.models.batched import Input
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
+from transformer_jax.models.encoder_batches import head_logits
 from transformer_jax.models.text import check_ids
 from transformer_jax.tasks import text, views
 from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData, texts_of
@@ -134,8 +134,8 @@ class EncoderTask(Task):
     def predict_logits(
         self, model: Any, mesh: Mesh, items: Mapping[int, Sequence[str]]
     ) -> list[np.ndarray]:
-        """The head's output for each text or pair, by its number."""
-        return run_encoder(head_logits, model, mesh, self.framed(items))
+        """The head's output at the first token of each text or pair."""
+        return [logits[0] for logits in head_logits(model, mesh, self.framed(items))]
 
     @property
     def room(self) -> int:
@@ -169,27 +169,6 @@ def encoder_views(task: Task, model: TextEncoder, texts: Sequence[list[int]]) ->
     tokens = spell(task.tokenizer, ids)
     weights = views.weights_of_one(model, [ids, np.ones_like(ids), types], TextEncoder.hidden)
     return views.labelled(weights, encoder=(tokens, tokens))
-
-
-def run_encoder(
-    function: Callable[[TextEncoder, Batch], Any],
-    model: TextEncoder,
-    mesh: Mesh,
-    rows: Sequence[Input],
-) -> list[Any]:
-    """Each row's output of a jitted function of the model and a batch."""
-    for row in rows:
-        check_ids(np.array(row["ids"]), model.vocabulary)
-    widths = [min(power_of_two(np.size(row["ids"]), 16), model.config.context) for row in rows]
-    tokens = 1024 if jax.default_backend() == "cpu" else 16_384
-    return in_batches(
-        lambda batch, _: function(model, batch), mesh, rows, widths, lambda n: tokens // n
-    )
-
-
-@jax.jit
-def head_logits(model: TextEncoder, batch: Batch) -> jax.Array:
-    return sharding.constrain(model(batch["ids"], batch["real"], batch["types"]).astype("float32"))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

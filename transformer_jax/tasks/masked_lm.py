@@ -23,8 +23,9 @@ from transformer_jax.hardware import Compute
 from transformer_jax.models.batched import Input
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.models.encoder_batches import run_encoder
 from transformer_jax.tasks.base import Batch, Result, Samples, Scores, texts_of
-from transformer_jax.tasks.encoding import encoder_views, run_encoder
+from transformer_jax.tasks.encoding import encoder_views
 from transformer_jax.tasks.text import CorpusTask, perplexity
 from transformer_jax.tasks.views import View
 

@@ -19,6 +19,7 @@ from transformer_jax.data.offsets import Span, token_spans
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.layers.dropout import Key
+from transformer_jax.models.encoder_batches import head_logits
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
 from transformer_jax.tasks.encoding import Encoded, EncoderTask
@@ -97,7 +98,7 @@ class QuestionAnswering(EncoderTask):
         pairs = [_question_and_context(number, given) for number, given in inputs.items()]
         windows = [list(self.windows(*pair)) for pair in pairs]
         rows = [{"ids": w.ids, "types": w.types} for own in windows for w in own]
-        logits = iter(encoding.run_encoder(encoding.head_logits, model, mesh, rows))
+        logits = iter(head_logits(model, mesh, rows))
         results = []
         for (_, context), own in zip(pairs, windows, strict=True):
             _, score, start, end = max(_best_span(window, next(logits)) for window in own)

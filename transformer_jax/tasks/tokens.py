@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from transformer_jax.models.encoder_batches import head_logits
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.encoding import Encoded, EncoderTask
 
@@ -34,7 +35,7 @@ class TokenTask(EncoderTask):
         frame = self.tokenizer.frame
         framed = (frame(ids[read]) for ids in sequences for read, _ in self._windows(len(ids)))
         rows = [{"ids": ids, "types": types} for ids, types in framed]
-        logits = iter(encoding.run_encoder(encoding.head_logits, model, mesh, rows))
+        logits = iter(head_logits(model, mesh, rows))
         for ids in sequences:
             chances = np.zeros((len(ids), len(self.labels)))
             for read, taken in self._windows(len(ids)):

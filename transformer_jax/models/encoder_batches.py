@@ -1,0 +1,71 @@
+"""Runs an encoder of text over inputs of any lengths."""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from transformer_jax import sharding
+from transformer_jax.models.batched import Input, in_batches, power_of_two
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.models.text import check_ids
+
+PACKED_WIDTH = 128
+"""Long enough to fill well, and short enough for attention to cost little."""
+
+
+def run_encoder(
+    function: Callable[[TextEncoder, Any], Any],
+    model: TextEncoder,
+    mesh: Mesh,
+    rows: Sequence[Input],
+    least_width: int = 16,
+) -> list[Any]:
+    """Each row's output of a jitted function of the model and a batch."""
+    for row in rows:
+        check_ids(np.array(row["ids"]), model.vocabulary)
+    widths = [min(power_of_two(len(row["ids"]), least_width), model.config.context) for row in rows]
+    tokens = 1024 if jax.default_backend() == "cpu" else 16_384
+    return in_batches(
+        lambda batch, _: function(model, batch), mesh, rows, widths, lambda n: tokens // n
+    )
+
+
+def head_logits(
+    model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
+) -> list[Float[np.ndarray, "tokens labels"]]:
+    """For each token of each input. Short inputs share a row, so that little is padding."""
+    lengths = [len(row["ids"]) for row in rows]
+    groups = list(_filled(lengths, min(PACKED_WIDTH, model.config.context)))
+    packed = [
+        {name: np.concatenate([rows[i][name] for i in group]) for name in ("ids", "types")}
+        | {"segments": np.repeat(np.arange(len(group)) + 1, [lengths[i] for i in group])}
+        for group in groups
+    ]
+    outputs = run_encoder(_logits, model, mesh, packed, PACKED_WIDTH if len(groups) > 1 else 16)
+    found: dict[int, np.ndarray] = {}
+    for group, logits in zip(groups, outputs, strict=True):
+        found |= zip(group, np.split(logits, np.cumsum([lengths[i] for i in group])), strict=False)
+    return [found[i] for i in range(len(rows))]
+
+
+def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Each row starts with the longest input left, and then takes the longest that still fit."""
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while waiting:
+        group = [waiting.pop()]
+        room = width - lengths[group[0]]
+        while fitting := bisect.bisect_right(waiting, room, key=lengths.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            room -= lengths[group[-1]]
+        yield group
+
+
+@jax.jit
+def _logits(model: TextEncoder, batch: Any) -> Float[jax.Array, "batch length labels"]:
+    hidden = model.hidden(batch["ids"], batch["segments"], batch["types"])
+    return sharding.constrain(model.logits(hidden).astype("float32"))
