@@ -22,7 +22,7 @@ def test_the_guide_shows_the_whole_example_of_under_60_lines():
 
 def test_every_setting_is_read_somewhere():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("transformer_jax/**/*.py"))
-    read = set(re.findall(r"[\w\])]\.(\w+)\b(?!=)", source))
+    read = set(re.findall(r"(?<=[\w\])])\.(\w+)\b(?!=)", source))
     assert [name for name in Config.names() if name.rpartition(".")[2] not in read] == []
 
 

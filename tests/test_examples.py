@@ -26,7 +26,7 @@ def test_a_task_and_an_attention_from_outside_learn(tmp_path):
     rows = [(a, " ".join(x for x in ("cat", "dog", ".") if x in a)) for a, _ in sentence_pairs(300)]
     (tmp_path / "a.tsv").write_text("".join(f"{text}\t{topics}\n" for text, topics in rows))
     own = {"task": "topics", "model.attention": "sigmoid", "optimizer.learning_rate": 0.02}
-    own |= {"train.steps": 150, "train.eval_every": 150, "data.holdout": 0.2}
+    own |= {"train.steps": 400, "train.eval_every": 400, "data.holdout": 0.2}
     arguments = tiny.arguments("classification", tmp_path / "run", tmp_path / "a.tsv", own)
     out, _ = tiny.finish(tiny.start("examples/own_task.py", *arguments))
     assert len({topics for _, topics in rows}) > 2

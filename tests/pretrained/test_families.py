@@ -17,7 +17,11 @@ NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 
 def tensors(folder):
     files = folder.glob("*.safetensors")
-    return {name: x for file in files for name, x in safetensors.numpy.load_file(file).items()}
+    return {
+        name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): x
+        for file in files
+        for name, x in safetensors.numpy.load_file(file).items()
+    }
 
 
 def test_every_family_has_a_fixture():

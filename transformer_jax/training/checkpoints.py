@@ -63,9 +63,11 @@ class _LateWrites:
 
 
 def _not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains."""
-    failed = record.exc_info and isinstance(record.exc_info[1], OSError | ValueError)
-    return not (failed and "orbax" in record.pathname)
+    """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains.
+    So does asyncio, for each further write that had failed by then."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_ours = "orbax" in record.pathname or str(error).partition(": ")[2].startswith("Error writing")
+    return not (isinstance(error, OSError | ValueError) and is_ours)
 
 
 class Saver:
@@ -78,7 +80,8 @@ class Saver:
         )
         if not isinstance(sys.unraisablehook, _LateWrites):
             sys.unraisablehook = _LateWrites(sys.unraisablehook)
-        logging.getLogger("absl").addFilter(_not_a_failed_write)
+        for library in ("absl", "asyncio"):
+            logging.getLogger(library).addFilter(_not_a_failed_write)
         with self._reporting():
             self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
 
