@@ -8,15 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import transformer_jax as tj
 from benchmarks.measure import machine
-from transformer_jax import hardware, planning
-from transformer_jax.experiment import make_trainer
+from benchmarks.step import Step
+from transformer_jax import hardware
 
 Results = dict[str, Any]
 
@@ -66,21 +64,16 @@ def shakespeare(data: Path, out: Path, settings: Mapping[str, Any]) -> tj.Run:
 
 def step_cost(preset: str, settings: Mapping[str, Any]) -> dict[str, float]:
     """A training step on full rows: the median time, and the memory that XLA gives it."""
-    config = tj.load_config(preset, {"precision": "float32", **settings})
-    compute = config.how_to_compute(training=True)
-    sketched, shapes = planning.sketch(config, 1, compute)
-    trainer = make_trainer(config, sketched.task, 100, tj.make_mesh(), compute)
-    batch = {name: jax.device_put(np.ones(x.shape, x.dtype)) for name, x in shapes.items()}
-    state = trainer.initial_state()
-    step = trainer.step.lower(state, batch).compile()
+    step = Step(preset, {"precision": "float32", **settings})
+    size = step.bytes()  # This compiles it.
     times: list[float] = []
     while sum(times) < 1.5 or (len(times) < 4 and sum(times) < 10):
         began = time.perf_counter()
-        state, _ = jax.block_until_ready(step(state, batch))
+        step()
         times.append(time.perf_counter() - began)
-    seconds, memory = statistics.median(times[1:] or times), step.memory_analysis()
+    seconds = statistics.median(times[1:] or times)
     return {
         "seconds": seconds,
-        "tokens_per_second": batch["inputs"].size / seconds,
-        "megabytes": (memory.temp_size_in_bytes + memory.argument_size_in_bytes) / 1e6,
+        "tokens_per_second": step.batch["inputs"].size / seconds,
+        "megabytes": size / 1e6,
     }

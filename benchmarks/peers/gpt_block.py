@@ -5,9 +5,11 @@ from torch.nn import functional
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, bias: bool, approximate: str) -> None:
+    def __init__(
+        self, width: int, heads: int, bias: bool, approximate: str, dropout: float = 0
+    ) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.dropout = heads, nn.Dropout(dropout)
         self.norm = nn.LayerNorm(width, bias=bias)
         self.project = nn.Linear(width, 3 * width, bias=bias)
         self.merge = nn.Linear(width, width, bias=bias)
@@ -22,5 +24,5 @@ class Block(nn.Module):
         parts = self.project(self.norm(x)).split(x.shape[-1], dim=-1)
         heads = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
-        return x + self.feed_forward(x)
+        x = x + self.dropout(self.merge(mixed.transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.feed_forward(x))

@@ -10,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import machine, measure
+from benchmarks.measure import PEERS, machine, measure
 from benchmarks.speed.rows import ROWS, Bench, Figures
 
 VERSIONS = """
@@ -19,12 +19,16 @@ print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in sys.arg
 """
 
 
-def summary(figures: Figures, peer: Figures) -> Figures:
+def summary(figures: Figures, peer: Figures, limits: dict[str, Any]) -> Figures:
     kept = {key: value for key, value in figures.items() if key != "outputs"}
     kept["median"] = statistics.median(figures["seconds"])
     kept["spread"] = (max(figures["seconds"]) - min(figures["seconds"])) / kept["median"]
     kept["ratio"] = statistics.median(peer["seconds"]) / kept["median"]
-    if "outputs" in figures:
+    if "flops" in figures:
+        kept["share"] = figures["flops"] / kept["median"] / limits["flops"][figures["precision"]]
+    if "bytes" in figures:
+        kept["share"] = figures["bytes"] / kept["median"] / limits["bytes"]
+    if figures.get("outputs"):
         pairs = list(zip(figures["outputs"], peer["outputs"], strict=True))
         kept["same_outputs"] = sum(ours == theirs for ours, theirs in pairs) / len(pairs)
     return kept
@@ -32,7 +36,8 @@ def summary(figures: Figures, peer: Figures) -> Figures:
 
 def table(rows: dict[str, Any], sides: list[str]) -> str:
     def cell(own: Figures) -> str:
-        return f"{own['median']:.3g} s, {own['peak_gb']:.1f} GB"
+        share = f", {own['share']:.0%} of the limit" if "share" in own else ""
+        return f"{own['median']:.3g} s, {own['peak_gb']:.1f} GB{share}"
 
     lines = [["work", "peer", "its time and memory", *sides], ["---"] * (3 + len(sides))]
     for name, own in rows.items():
@@ -77,6 +82,8 @@ def main() -> None:
 
     sides = {versions(python, "jax"): python for python in (sys.executable, *args.python)}
     peers = versions(args.peer_python, "torch", "transformers", "ctranslate2")
+    limits = json.loads(measure(args.peer_python, PEERS / "limits.py").output)
+    setting = {"machine": machine(), "peers": peers, "limits": limits}
     kept = args.out / "results.json"
     rows = json.loads(kept.read_text())["rows"] if kept.exists() else {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -86,11 +93,9 @@ def main() -> None:
             found = {side: row.run(bench, python, True) for side, python in sides.items()}
             peer = row.run(bench, sys.executable if row.peer_needs_jax else args.peer_python, False)
             rows[name] = {
-                side: summary(own, peer) for side, own in (found | {"peer": peer}).items()
+                side: summary(own, peer, limits) for side, own in (found | {"peer": peer}).items()
             }
-            kept.write_text(
-                json.dumps({"machine": machine(), "peers": peers, "rows": rows}, indent=1)
-            )
+            kept.write_text(json.dumps(setting | {"rows": rows}, indent=1))
     rows = {name: rows[name] for name in ROWS if sides.keys() <= rows.get(name, {}).keys()}
     chart(rows, list(sides)).savefig(args.out / "speed.png", dpi=100)
     print(table(rows, list(sides)))

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import transformer_jax as tj
 from benchmarks.peers.stopwatch import time_calls
 
@@ -15,7 +17,11 @@ def main(job: dict[str, Any]) -> None:
     def call() -> list[str]:
         return [result.get("label") or result["text"] for result in loaded.predict(job["texts"])]
 
-    print(json.dumps(time_calls(call, job["repeats"])))
+    found = time_calls(call, job["repeats"])
+    if len(job["texts"]) == 1:  # Each token of a lone sequence reads all the weights.
+        size = sum(weight.nbytes for weight in jax.tree.leaves(loaded.model))
+        found["bytes"] = size * job["decode"]["max_new_tokens"]
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

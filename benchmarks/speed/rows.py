@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.measure import PEERS, measure, metrics
 
 Figures = dict[str, Any]
-"""`seconds` for each repeat, `peak_gb`, and perhaps `first` and `outputs`."""
+"""`seconds` for each repeat, `peak_gb`, and perhaps `first`, `outputs`, `flops` or `bytes`."""
 T5, INTO_GERMAN = "google-t5/t5-small", "translate English to German: "
 
 
@@ -36,9 +36,12 @@ class Bench:
         return path
 
     def inference(self, python: str, ours: bool, job: dict[str, Any]) -> Figures:
-        script = ("-m", "benchmarks.speed.inference") if ours else (PEERS / "inference.py",)
         if not ours and job.get("precision") == "int8":  # Converting must not count as memory.
-            measure(python, *script, self.job(job | {"repeats": 0, "texts": job["texts"][:1]}))
+            self.side("inference", python, ours, job | {"repeats": 0, "texts": job["texts"][:1]})
+        return self.side("inference", python, ours, job)
+
+    def side(self, name: str, python: str, ours: bool, job: dict[str, Any]) -> Figures:
+        script = ("-m", f"benchmarks.speed.{name}") if ours else (PEERS / f"{name}.py",)
         with tempfile.TemporaryDirectory() as empty:
             run = measure(python, *script, self.job(job), cache=Path(empty))
         return json.loads(run.output) | {"peak_gb": run.peak_gb}
@@ -57,6 +60,10 @@ def shakespeare(bench: Bench, python: str, ours: bool) -> Figures:
         told = json.loads(run.output)
     seconds = run.seconds - told.get("scoring_seconds", 0)
     return {"seconds": [seconds], "peak_gb": run.peak_gb, "valid_loss": told["valid_loss"]}
+
+
+def step(bench: Bench, python: str, ours: bool, **shape: Any) -> Figures:
+    return bench.side("training", python, ours, {"layers": 6, "dropout": 0.1} | shape)
 
 
 def gpt2(bench: Bench, python: str, ours: bool, *, batch: int, precision: str) -> Figures:
@@ -103,6 +110,20 @@ class Row:
 
 
 ROWS = {"shakespeare": Row("Tiny Shakespeare, whole command", "PyTorch", shakespeare)}
+ROWS["step-lm"] = Row(
+    "Training step, language model",
+    "PyTorch",
+    functools.partial(
+        step, preset="gpt2-124m", width=384, heads=6, context=256, batch=8, vocabulary=8000
+    ),
+)
+ROWS["step-base"] = Row(
+    "Training step, transformer-base",
+    "PyTorch",
+    functools.partial(
+        step, preset="transformer-base", width=512, heads=8, context=32, batch=32, vocabulary=37000
+    ),
+)
 for kind, peer in (("float32", "transformers"), ("int8", "CTranslate2")):
     for size in (1, 16):
         work = functools.partial(gpt2, batch=size, precision=kind)

@@ -73,7 +73,8 @@ class Recommendation(Task):
         repeats = 1 - sum(len(set(own.items)) for own in train) / counts.total() >= REPEATS
         facts = {"items": items, "counts": [counts[item] for item in items], "repeats": repeats}
         task = cls(setup, Known(None, facts))
-        task.read(data.test or data.training_place, data)  # A mistake should show before training.
+        if data.test:  # A mistake should show before training.
+            task.read(data.test, data)
         log.info("%s histories of %s items.", f"{len(every):,}", f"{len(items):,}")
         windows = Listed([window for own in usable for window in task._windows(task._ids(own))])
         batches = ExampleBatches(windows, size, task.context, data.pack, seed)

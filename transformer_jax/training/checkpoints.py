@@ -66,7 +66,9 @@ def _not_a_failed_write(record: logging.LogRecord) -> bool:
     """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains.
     So does asyncio, for each further write that had failed by then."""
     error = record.exc_info[1] if record.exc_info else None
-    is_ours = "orbax" in record.pathname or str(error).partition(": ")[2].startswith("Error writing")
+    is_ours = "orbax" in record.pathname or str(error).partition(": ")[2].startswith(
+        "Error writing"
+    )
     return not (isinstance(error, OSError | ValueError) and is_ours)
 
 
