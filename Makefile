@@ -37,7 +37,7 @@ peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch torchvision timm scipy soundfile "transformers>=5" ctranslate2
+	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile sentencepiece "transformers>=5" ctranslate2
 	touch $@
 
 bench: install peers

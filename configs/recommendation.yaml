@@ -7,12 +7,13 @@ model:
   context: 50
   positions: rotary
   zero_outputs: true
-  dropout: 0.4
+  dropout: 0.5
 train:
   batch_tokens: 2048
   label_smoothing: 0.1
+  average: 0.98
 optimizer:
   name: muon
   learning_rate: 0.004
-  weight_decay: 0.1
+  weight_decay: 0.6
   warmup: 50
