@@ -43,13 +43,13 @@ def as_text() -> dict[str, Any]:
 def save(figure: "Figure", path: str) -> None:
     check_suffix(path)
     with writing(path):
-        figure.savefig(path, dpi=120)
+        figure.savefig(path, dpi=120, bbox_inches="tight")
 
 
 def embedded(figure: "Figure") -> str:
     """As the address of an image that needs no other file."""
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
+    figure.savefig(picture, format="png", dpi=120, bbox_inches="tight")
     return f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 
