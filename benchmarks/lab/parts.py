@@ -18,9 +18,13 @@ PARTS = {
     "no norms": {"model.norm": "none"},
     "no warm-up": {"optimizer.warmup": 0},
     "one head": {"model.heads": 1},
+    "larger": {"model.layers": 6, "model.width": 96},
 }
-SIZES = {"2 layers, width 32": {"model.layers": 2, "model.width": 32}, "whole": {}}
-SIZES |= {"6 layers, width 96": {"model.layers": 6, "model.width": 96}}
+SIZES = {  # at a rate that the largest can bear
+    f"{n} layers, width {16 * n}": {"model.layers": n, "model.width": 16 * n}
+    | {"optimizer.learning_rate": 0.003}
+    for n in (2, 4, 6)
+}
 
 
 def measure(data: Path, out: Path) -> Results:
@@ -37,7 +41,7 @@ def measure(data: Path, out: Path) -> Results:
 def draw(results: Results) -> Figure:
     figure, both = panels(*[("step", "training loss")] * 2)
     for axes, names in zip(both, (PARTS, SIZES), strict=True):
-        for name in sorted(names, key=lambda name: name != "whole"):
+        for name in names:
             axes.plot(*zip(*results[name]["curve"], strict=True), label=name)
         axes.set_ylim(1.5, 3.8)
         axes.legend(frameon=False)
