@@ -20,9 +20,11 @@ LORA_SCALE = 2.0
 def product(equation: str, a: Array, b: Array, compute: Compute = DEFAULT) -> Array:
     """An einsum of two arrays in the compute type, with a float32 result."""
     if compute.dtype == jnp.float32:
-        # Accelerators round float32 operands unless told not to.
+        # Accelerators round float32 operands unless told not to. A CPU does not, and on JAX 0.12
+        # telling it so makes a product of one row eight times slower.
+        precision = None if compute.platform == "cpu" else jax.lax.Precision.HIGHEST
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.einsum(equation, a, b, precision=jax.lax.Precision.HIGHEST)
+        return jnp.einsum(equation, a, b, precision=precision)
     return _narrow_product(equation, compute.dtype, a, b)
 
 
