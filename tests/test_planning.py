@@ -40,7 +40,7 @@ def test_every_preset_can_be_planned(preset):
 def test_a_plan_shares_the_state_among_the_devices():
     plan = tj.plan("llama-7b", {"mesh.fsdp": 16, "mesh.tensor": 4}, devices=64)
     assert plan["bytes_per_device"]["optimizer"] == pytest.approx(8 * plan["parameters"] / 64, 0.01)
-    assert plan["sharding"]["decoder.blocks.*.mixer.query.kernel"]["shard"] == [256, 1024]
+    assert plan["sharding"]["decoder.blocks.*.mixer.query.kernel"]["shard"] == [1024, 256]
     assert "fsdp, tensor" in planning.describe(plan)
 
 

@@ -93,7 +93,7 @@ class SavedRun:
         found = checkpoints.restore(self.folder, step, wanted, prefix, spare)
         for name in [name for name in found if name.endswith(".lora_down")]:
             kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
-            found[kernel] += LORA_SCALE * product("ir,ro->io", found.pop(name), found.pop(up))
+            found[kernel] += LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
         while found:
             name, x = found.popitem()
             rows, place = shapes[name].shape[0], shapes[name].sharding

@@ -62,7 +62,7 @@ def test_multi_head_cross_attention_equals_numpy(kv_heads, qk_norm):
     real = np.array([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
 
     def heads(x, linear, norm=False):
-        x = (x @ np.asarray(linear.kernel[...])).reshape(2, x.shape[1], -1, 4).swapaxes(1, 2)
+        x = (x @ np.asarray(linear.kernel[...]).T).reshape(2, x.shape[1], -1, 4).swapaxes(1, 2)
         x = x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) if norm else x
         return x.repeat(4 // x.shape[1], axis=1)
 
@@ -72,7 +72,7 @@ def test_multi_head_cross_attention_equals_numpy(kv_heads, qk_norm):
         heads(value, layer.value),
         real[:, None, None],
     )
-    expected = mixed.swapaxes(1, 2).reshape(2, 3, 16) @ np.asarray(layer.output.kernel[...])
+    expected = mixed.swapaxes(1, 2).reshape(2, 3, 16) @ np.asarray(layer.output.kernel[...]).T
     mask = tj.padding_mask(real)
     np.testing.assert_allclose(layer(query, key, value, mask=mask), expected, atol=1e-5)
     np.testing.assert_allclose(layer.weights(query, key, mask=mask), weights, atol=1e-5)

@@ -7,9 +7,9 @@ import pytest
 
 import transformer_jax as tj
 from tests.tiny import normal
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.dropout import dropout, split
-from transformer_jax.layers.linear import product
+from transformer_jax.layers.linear import FEW_ROWS, product, project
 from transformer_jax.layers.positions import positions_in
 
 
@@ -55,10 +55,20 @@ ACTIVATIONS = {
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_feed_forward_equals_numpy(name, gated):
     layer, x = tj.FeedForward(4, 8, activation=name, gated=gated, rngs=tj.Rngs(0)), normal(3, 4)
-    up = x @ np.asarray(layer.up.kernel[...])
+    up = x @ np.asarray(layer.up.kernel[...]).T
     activate = ACTIVATIONS[name]
-    inner = activate(x @ np.asarray(layer.gate.kernel[...])) * up if gated else activate(up)
-    np.testing.assert_allclose(layer(x), inner @ np.asarray(layer.down.kernel[...]), atol=1e-5)
+    inner = activate(x @ np.asarray(layer.gate.kernel[...]).T) * up if gated else activate(up)
+    np.testing.assert_allclose(layer(x), inner @ np.asarray(layer.down.kernel[...]).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 2, FEW_ROWS, FEW_ROWS + 1])
+def test_a_projection_and_its_gradient_equal_numpy_for_any_number_of_rows(rows):
+    x, matrix, grad = normal(rows, 4), normal(3, 4, seed=1), normal(rows, 3, seed=2)
+    y, back = jax.vjp(lambda x, matrix: project(x, matrix, DEFAULT), x, matrix)
+    for found, expected in zip(
+        (y, *back(grad)), (x @ matrix.T, grad @ matrix, grad.T @ x), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_norms_equal_numpy_where_float16_would_overflow():

@@ -31,7 +31,7 @@ def textbook(model, source, ids):
     kind, alignment, step = model.config.recurrent, model.config.alignment, "decoder.blocks"
 
     def linear(name, x):
-        return x @ w[f"{name}.kernel"] + w.get(f"{name}.bias", 0)
+        return x @ w[f"{name}.kernel"].T + w.get(f"{name}.bias", 0)
 
     def cell(name, x, h, memory, extra=0):
         a, b = linear(f"{name}.input", x) + extra, linear(f"{name}.hidden", h)

@@ -182,7 +182,7 @@ print(loaded(["we go", "no"], max_new_tokens=5, beams=2))
 
 def test_a_checkpoint_loads_onto_a_mesh():
     shape, texts = tiny.finish(tiny.start("-c", SHARDED, devices=8))[0].splitlines()
-    assert shape == "(4, 16)"
+    assert shape == "(16, 4)"
     assert texts == str(tj.load(FIXTURES / "llama-3")(["we go", "no"], max_new_tokens=5, beams=2))
 
 

@@ -49,9 +49,13 @@ def test_muon_in_stacks_equals_optaxs_matrix_by_matrix():
         return {n: tiny.normal(*s, seed=seed + i) for i, (n, s) in enumerate(shapes.items())}
 
     config = OptimizerConfig(name="muon", learning_rate=0.1, schedule="constant", warmup=0, clip=0)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+    theirs = optax.contrib.muon(
+        0.25, beta=0.9, muon_weight_dimension_numbers=dict.fromkeys(tree(0), axes)
+    )
     found, expected = (
         optimizer.update(tree(5), optimizer.init(tree(0)), tree(0))[0]
-        for optimizer in (make_optimizer(config, 10), optax.contrib.muon(0.25, beta=0.9))
+        for optimizer in (make_optimizer(config, 10), theirs)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
 

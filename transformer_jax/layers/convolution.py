@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.linear import rows_product, uniform, weight
+from transformer_jax.layers.linear import project, uniform, weight
 
 
 class Convolution(nnx.Module):
@@ -40,7 +40,7 @@ class Convolution(nnx.Module):
                 len(x), *(n // self.stride for n in x.shape[1:3]), -1
             )
             matrix = kernel.reshape(-1, kernel.shape[-1])
-            y = rows_product("ni,io->no", patches, matrix, self.compute)
+            y = project(patches, matrix.T, self.compute)
             y = y.reshape(*patches.shape[:-1], -1)
         else:
             dtype = jnp.float32 if self.compute.platform == "cpu" else self.compute.dtype

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.int8 import Int8Matrix
-from transformer_jax.layers.linear import rows_product, uniform, weight
+from transformer_jax.layers.linear import project, uniform, weight
 from transformer_jax.sharding import constrain
 
 
@@ -34,5 +34,5 @@ class Embedding(nnx.Module):
         return constrain(vectors.astype(jnp.float32), "batch")
 
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        logits = rows_product("nd,vd->nv", x, self.table.get_value(), self.compute)
+        logits = project(x, self.table.get_value(), self.compute)
         return constrain(logits, "batch", "vocabulary").reshape(*x.shape[:-1], -1)

@@ -9,6 +9,7 @@ leaves every dot product as it was. That needs no sample data, and no row depend
 import dataclasses
 import math
 import re
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +39,12 @@ class Int8Matrix:
         standard = (matrix - mean) / jnp.where(spread > 0, spread, 1)
         return Int8Matrix(*_rounded(_mixed(standard)), mean, spread)
 
-    def times(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        """x Wᵀ."""
+    def times(
+        self, x: Float[Array, "rows inputs"], multiply: Callable[[Array, Array], Array]
+    ) -> Float[Array, "rows outputs"]:
+        """x Wᵀ, given that product for integers."""
         values, scale = _rounded(_mixed(x * self.spread))
-        sums = jnp.einsum("ni,oi->no", values, self.values, preferred_element_type=jnp.int32)
+        sums = multiply(values, self.values)
         return sums * scale[:, None] * self.scale + jnp.sum(x * self.mean, axis=1, keepdims=True)
 
     def rows(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
@@ -54,7 +57,7 @@ def quantise(name: str, weight: Array) -> Array | Int8Matrix:
     """A model's weight as `precision=int8` keeps it."""
     if weight.ndim != 2 or not ROUNDED.fullmatch(name):
         return weight
-    return jax.block_until_ready(Int8Matrix.of(weight.T if name.endswith("kernel") else weight))
+    return jax.block_until_ready(Int8Matrix.of(weight))
 
 
 def _mixed(x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows inputs"]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from transformer_jax.sharding import Axes
 
 LORA_SCALE = 2.0
 """LoRA's alpha over its rank."""
+FEW_ROWS = 128
 
 
 def product(equation: str, a: Array, b: Array, compute: Compute = DEFAULT) -> Array:
@@ -55,16 +57,32 @@ def _backward(equation: str, dtype: Any, saved: Any, grad: Array) -> tuple[Array
 _narrow_product.defvjp(_forward, _backward)
 
 
-def rows_product(equation: str, x: Array, matrix: Array | Int8Matrix, compute: Compute) -> Array:
-    """`product` of a matrix and all the vectors of x, as [vectors, outputs]."""
-    rows = x.reshape(-1, x.shape[-1])
+def project(
+    x: Float[Array, "*batch inputs"],
+    matrix: Float[Array, "outputs inputs"] | Int8Matrix,
+    compute: Compute,
+) -> Float[Array, "vectors outputs"]:
+    """x Wᵀ, for all the vectors of x."""
+    rows, on_cpu = x.reshape(-1, x.shape[-1]), compute.platform == "cpu"
     narrow = isinstance(matrix, Int8Matrix) or compute.dtype != jnp.float32
-    if len(rows) == 1 and compute.platform == "cpu" and narrow:
+    if on_cpu and narrow and len(rows) == 1:
         # XLA's fast 8-bit and 16-bit kernels for CPUs need two rows.
-        return rows_product(equation, jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
+        return project(jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
     if isinstance(matrix, Int8Matrix):
-        return matrix.times(rows)
-    return product(equation, rows, matrix, compute)
+        exact = functools.partial(jnp.einsum, preferred_element_type=jnp.int32)
+        turned = on_cpu and 8 <= len(rows) <= FEW_ROWS
+        return matrix.times(rows, functools.partial(_rows_times, exact, turned))
+    turned = on_cpu and not narrow and 2 <= len(rows) <= FEW_ROWS
+    return _rows_times(functools.partial(product, compute=compute), turned, rows, matrix)
+
+
+def _rows_times(einsum: Callable[..., Array], turned: bool, rows: Array, matrix: Array) -> Array:
+    """A CPU's kernel first copies its right operand. With few rows, copying the matrix takes as
+    long as the product, so it is `turned` to the left. The barrier stops XLA from turning it back.
+    """
+    if turned:
+        return jax.lax.optimization_barrier(einsum("oi,ni->on", matrix, rows)).T
+    return einsum("ni,oi->no", rows, matrix)
 
 
 def weight(value: Array, axes: Axes) -> nnx.Param:
@@ -79,7 +97,7 @@ def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> Array:
 
 
 class Linear(nnx.Module):
-    """x W + b. W starts with Glorot's variance, or at zero."""
+    """x Wᵀ + b. W is [outputs, inputs], and starts with Glorot's variance, or at zero."""
 
     def __init__(
         self,
@@ -92,22 +110,23 @@ class Linear(nnx.Module):
         axes: Axes = (None, None),
         compute: Compute = DEFAULT,
     ) -> None:
+        """`axes` are those of the inputs and of the outputs."""
         shape = (inputs, outputs)
         start = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
-        self.kernel = weight(start, axes)
+        self.kernel = weight(start.T, axes[::-1])
         self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
         self.lora_down: nnx.Param | None = nnx.data(None)
         self.lora_up: nnx.Param | None = nnx.data(None)
         self.compute = compute
 
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
-        """W becomes W + LORA_SCALE down up, where the new term starts at zero."""
-        (inputs, outputs), axes = self.kernel.shape, self.kernel.axes
-        self.lora_down = weight(uniform(rngs, (inputs, rank), inputs**-0.5), (axes[0], None))
-        self.lora_up = weight(jnp.zeros((rank, outputs)), (None, axes[1]))
+        """W becomes W + LORA_SCALE up down, where the new term starts at zero."""
+        (outputs, inputs), axes = self.kernel.shape, self.kernel.axes
+        self.lora_down = weight(uniform(rngs, (inputs, rank), inputs**-0.5).T, (None, axes[1]))
+        self.lora_up = weight(jnp.zeros((outputs, rank)), (axes[0], None))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        times = functools.partial(rows_product, "ni,io->no", compute=self.compute)
+        times = functools.partial(project, compute=self.compute)
         y = times(x, self.kernel.get_value())
         if self.lora_down is not None and self.lora_up is not None:
             y += times(LORA_SCALE * times(x, self.lora_down[...]), self.lora_up[...])

@@ -31,8 +31,9 @@ class Link:
 
     names: tuple[str, ...]
     """A checkpoint may use any of them. An export uses the first."""
+    kernel: bool = False
+    """Of a convolution, their first two axes, outputs and inputs, are our last two reversed."""
     transposed: bool = False
-    """Their first two axes, outputs and inputs, are our last two the other way round."""
     third: int | None = None
     """Its place in a fused tensor of queries, keys and values."""
     unused_rows: int = 0
@@ -45,14 +46,17 @@ class Link:
         if self.third is not None:
             tensor = np.array_split(tensor, 3, axis=-1)[self.third]
         tensor = tensor.reshape(tensor.shape[self.spare_axes :])[self.unused_rows :]
-        return np.moveaxis(tensor, (0, 1), (-1, -2)) if self.transposed else tensor
+        if self.kernel and tensor.ndim > 2:
+            return np.moveaxis(tensor, (0, 1), (-1, -2))
+        return tensor.T if self.transposed else tensor
 
     def theirs(self, weight: np.ndarray) -> np.ndarray:
         """Thirds are joined by the caller."""
         if self.unused_rows:
             weight = np.pad(weight, ((self.unused_rows, 0), (0, 0)))
-        weight = np.moveaxis(weight, (-1, -2), (0, 1)) if self.transposed else weight
-        return weight[(None,) * self.spare_axes]
+        if self.kernel and weight.ndim > 2:
+            weight = np.moveaxis(weight, (-1, -2), (0, 1))
+        return (weight.T if self.transposed else weight)[(None,) * self.spare_axes]
 
 
 class Family:
@@ -144,7 +148,7 @@ class Family:
         theirs = theirs.replace("#", "{}")
         return Link(
             tuple(f"{name.format(*layers)}.{LEAVES[leaf]}" for name in theirs.split("|")),
-            transposed=leaf == "kernel",
+            kernel=leaf == "kernel",
             unused_rows=self.unused_positions if module.endswith("stem.positions") else 0,
         )
 

@@ -51,7 +51,7 @@ class Gpt2(Family):
     ignored = r"h\.\d+\.attn\.(masked_)?bias"
 
     def link(self, weight: str, model: ModelConfig) -> Link | None:
-        """Its matrices are stored as ours are, with queries, keys and values side by side."""
+        """Its matrices are [inputs, outputs], with queries, keys and values side by side."""
         link = super().link(weight, model)
         third = THIRDS.get(weight.split(".")[-2]) if link else None
-        return link and dataclasses.replace(link, transposed=False, third=third)
+        return link and dataclasses.replace(link, transposed=link.kernel, third=third)

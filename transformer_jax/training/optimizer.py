@@ -81,7 +81,8 @@ def optimizer_of(weights: Any) -> Any:
     """Optax's own rule, by rank alone, would give Muon the embeddings too."""
 
     def label(path: Any, x: Array) -> str:
-        return "muon" if x.ndim == 2 and "blocks" in jax.tree_util.keystr(path) else "adamw"
+        name = jax.tree_util.keystr(path)
+        return "muon" if x.ndim == 2 and "blocks" in name and "table" not in name else "adamw"
 
     return jax.tree.map_with_path(label, weights)
 
@@ -92,18 +93,18 @@ def _orthogonalise(updates: Any) -> Any:
     alike = defaultdict(list)
     for index, matrix in enumerate(matrices):
         alike[matrix.shape].append(index)
-    for (inputs, outputs), indices in alike.items():
+    for (outputs, inputs), indices in alike.items():
         stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]))
         for place, index in enumerate(indices):
             matrices[index] = stack[place] * max(1, outputs / inputs) ** 0.5
     return jax.tree.unflatten(structure, matrices)
 
 
-def _newton_schulz(stack: Float[Array, "matrices inputs outputs"]) -> Array:
+def _newton_schulz(stack: Float[Array, "matrices outputs inputs"]) -> Array:
     if (mesh := sharding.active_mesh()) is not None:
         spare = -len(stack) % sharding.shards(mesh, "matrices")
         stack = sharding.constrain(jnp.pad(stack, ((0, spare), (0, 0), (0, 0))), "matrices")
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
     # With no momentum of its own, Optax's Muon is the iteration alone.
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
     return sharding.constrain(muon.update(stack, muon.init(stack))[0], "matrices")
