@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from transformer_jax import sharding
-from transformer_jax.decoding.beam import beam_search
+from transformer_jax.decoding.beam import BeamSearch
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.decoding.rules import Rules, Scores
 from transformer_jax.decoding.sampling import Generated, Sampler, State
@@ -144,6 +144,12 @@ class _Job:
         return Rules(self.config, prompts, self.batch["limits"])
 
     @property
+    def stragglers(self) -> int:
+        """A CPU pays for each row, ended or not, so a second, smaller loop is worth compiling."""
+        rows, alone = len(self.batch["ids"]), sharding.active_mesh() is None
+        return rows // 4 if rows >= 8 and alone and jax.default_backend() == "cpu" else 0
+
+    @property
     def sampler(self) -> Sampler:
         fold = jax.vmap(jax.random.fold_in, (None, 0))
         keys = fold(jax.random.key(self.seed), self.batch["numbers"])
@@ -153,8 +159,8 @@ class _Job:
 @jax.jit
 def _search(job: _Job) -> Generated:
     if job.config.beams > 1:
-        how: dict[str, Any] = {"size": job.size, "config": job.config, "rules": job.rules}
-        found = beam_search(job.model.step, *job.prefill(), job.batch["limits"], **how)
+        search = BeamSearch(job.model.step, job.config, job.rules)
+        found = search.run(*job.prefill(), job.size, job.stragglers)
     else:
         found = job.sampler.run(*job.prefill(), job.size)
     return jax.tree.map(sharding.constrain, found)  # whole on every host

@@ -20,6 +20,9 @@ class Rules:
     """The decoder's prompts, padded on the left."""
     limits: Int[Array, "batch"]
 
+    def select(self, rows: Int[Array, "rows"]) -> "Rules":
+        return Rules(self.config, self.prompts[rows], self.limits[rows])
+
     def __call__(self, scores: Scores, tokens: Int[Array, "rows size"], made: Array) -> Scores:
         """The next token's scores under the rules. The order is that of transformers."""
         config, every = self.config, np.arange(scores.shape[1])

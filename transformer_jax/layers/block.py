@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
 from transformer_jax._flax import nnx
 from transformer_jax.layers.attention import MultiHeadAttention, Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
@@ -12,6 +15,13 @@ from transformer_jax.layers.masks import Mask
 from transformer_jax.layers.mechanisms.full import KeysValues
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
+
+Wanted = Int[Array, "batch places"] | None
+"""The only places of each row whose output is needed. None stands for all."""
+
+
+def at_places(x: Vectors, wanted: Wanted) -> Vectors:
+    return x if wanted is None else jnp.take_along_axis(x, wanted[..., None], axis=1)
 
 
 class Mixer(Protocol):
@@ -56,6 +66,7 @@ class Block(nnx.Module):
         memory: Memory | None = None,
         past: Any = None,
         dropout_key: Key = None,
+        wanted: Wanted = None,
     ) -> tuple[Vectors, Any]:
         """The block's output and the mixer's state."""
         keys = split(dropout_key, 5)
@@ -72,6 +83,7 @@ class Block(nnx.Module):
             y = self.cross_attention.read(y, memory.projected, Layout(memory.mask), keys[2])
             x = self._leave(x, y.reshape(x.shape), self.cross_attention_norm, keys[3])
 
+        x = at_places(x, wanted)
         y = self.feed_forward(self._enter(x, self.feed_forward_norm))
         return self._leave(x, y, self.feed_forward_norm, keys[4]), state
 

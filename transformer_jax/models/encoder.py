@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.block import Wanted
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.feed_forward import ACTIVATIONS
@@ -107,6 +108,7 @@ class TextEncoder(nnx.Module):
         segments: Segments = None,
         types: Ids | None = None,
         *,
+        wanted: Wanted = None,
         dropout_key: Key = None,
     ) -> Vectors:
         check_ids(ids, self.vocabulary)
@@ -115,7 +117,7 @@ class TextEncoder(nnx.Module):
         if self.config.blanked_token is not None:
             x *= _making_up(ids != self.config.blanked_token, segments)[..., None]
         x = self.encoder_stem(x, positions_of(ids, segments), keys[0], types)
-        return self.encoder(x, segments, dropout_key=keys[1])
+        return self.encoder(x, segments, wanted=wanted, dropout_key=keys[1])
 
     def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
         if self.kind is None:

@@ -1,10 +1,12 @@
 """Runs an encoder of text over inputs of any lengths."""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
@@ -38,7 +40,10 @@ def run_encoder(
 def head_logits(
     model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
 ) -> list[Float[np.ndarray, "tokens labels"]]:
-    """For each token of each input. Short inputs share a row, so that little is padding."""
+    """For each token of each input, or from a classifier, for its first token alone.
+
+    Short inputs share a row, so that little is padding.
+    """
     lengths = [len(row["ids"]) for row in rows]
     groups = list(_filled(lengths, min(PACKED_WIDTH, model.config.context)))
     packed = [
@@ -46,7 +51,11 @@ def head_logits(
         | {"segments": np.repeat(np.arange(len(group)) + 1, [lengths[i] for i in group])}
         for group in groups
     ]
-    outputs = run_encoder(_logits, model, mesh, packed, PACKED_WIDTH if len(groups) > 1 else 16)
+    texts = None
+    if model.kind == "classes":
+        texts, lengths = power_of_two(max(map(len, groups), default=1), 16), [1] * len(rows)
+    function = functools.partial(_logits, texts=texts)
+    outputs = run_encoder(function, model, mesh, packed, PACKED_WIDTH if len(groups) > 1 else 16)
     found: dict[int, np.ndarray] = {}
     for group, logits in zip(groups, outputs, strict=True):
         found |= zip(group, np.split(logits, np.cumsum([lengths[i] for i in group])), strict=False)
@@ -65,7 +74,13 @@ def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
         yield group
 
 
-@jax.jit
-def _logits(model: TextEncoder, batch: Any) -> Float[jax.Array, "batch length labels"]:
-    hidden = model.hidden(batch["ids"], batch["segments"], batch["types"])
+@functools.partial(jax.jit, static_argnames="texts")
+def _logits(
+    model: TextEncoder, batch: Any, texts: int | None
+) -> Float[jax.Array, "batch places labels"]:
+    """Given the most `texts` in a row, the last block finishes only the first token of each."""
+    segments, firsts = batch["segments"], None
+    if texts:
+        firsts = jnp.argmax(segments[:, None] == jnp.arange(1, texts + 1)[:, None], axis=2)
+    hidden = model.hidden(batch["ids"], segments, batch["types"], wanted=firsts)
     return sharding.constrain(model.logits(hidden).astype("float32"))

@@ -42,8 +42,9 @@ class RecurrentCache(NamedTuple):
     carry: Carry
     source: Source
 
-    def select(self, rows: Int[Array, "beams"]) -> "RecurrentCache":
-        return RecurrentCache(jax.tree.map(lambda x: x[rows], self.carry), self.source)
+    def select(self, rows: Int[Array, "beams"], sources: Array | None = None) -> "RecurrentCache":
+        source = self.source if sources is None else Source(*(x[sources] for x in self.source))
+        return RecurrentCache(jax.tree.map(lambda x: x[rows], self.carry), source)
 
 
 class RecurrentEncoder(nnx.Module):

@@ -14,7 +14,7 @@ from transformer_jax.errors import UserError
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers import probe
 from transformer_jax.layers.attention import MultiHeadAttention, Vectors
-from transformer_jax.layers.block import Block, Memory
+from transformer_jax.layers.block import Block, Memory, Wanted, at_places
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.layout import Layout
@@ -50,12 +50,15 @@ class Cache:
     """The next token's position in its own row."""
     memories: list[Memory] | None
 
-    def select(self, rows: Int[Array, "beams"]) -> "Cache":
-        """The cache of the given rows, in which each source's beams must stay together."""
+    def select(self, rows: Int[Array, "beams"], sources: Array | None = None) -> "Cache":
+        """The given rows, and perhaps fewer sources. Each source's beams must stay together."""
         layers, real, position = jax.tree.map(
             lambda x: x[rows], (self.layers, self.real, self.position)
         )
-        return dataclasses.replace(self, layers=layers, real=real, position=position)
+        memories = self.memories
+        if sources is not None:
+            memories = jax.tree.map(lambda x: x[sources] if x.ndim else x, memories)
+        return Cache(layers, real, self.index, position, memories)
 
 
 def block_parts(
@@ -139,6 +142,7 @@ class Stack(nnx.Module):
         *,
         places: Vectors | None = None,
         encoded_places: Vectors | None = None,
+        wanted: Wanted = None,
         dropout_key: Key = None,
     ) -> Vectors:
         """The full pass. `encoded` is an encoder's output, for a stack with cross-attention.
@@ -148,11 +152,11 @@ class Stack(nnx.Module):
         layout = self._layout(segment_mask(segments, causal=self.causal), positions_of(x, segments))
         layout, cross_mask = layout._replace(added=places), Mask(False, segments, encoded_segments)
 
-        def run(block: Block, x: Vectors, key: Key) -> Vectors:
+        def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> Vectors:
             memory = None
             if encoded is not None:
                 memory = Memory(block.remember(encoded, encoded_places), cross_mask)
-            return block.run(x, layout, memory, dropout_key=key)[0]
+            return block.run(x, layout, memory, dropout_key=key, wanted=wanted)[0]
 
         if self.compute.remat and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
@@ -171,9 +175,10 @@ class Stack(nnx.Module):
 
             stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
             x, _ = jax.lax.scan(layers, x, (stacked, jnp.arange(0, count, period)))
+            x = at_places(x, wanted)
         else:
             for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
-                x = run(block, x, key)
+                x = run(block, x, key, wanted if block is self.blocks[-1] else None)
         return self._finish(x)
 
     def prefill(
