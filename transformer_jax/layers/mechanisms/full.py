@@ -1,11 +1,11 @@
 """Full attention, in which every query may read every key. The other mechanisms vary it."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from transformer_jax.layers import kernels
@@ -27,7 +27,13 @@ class KeysValues(NamedTuple):
         return self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2)
 
     def write(self, new: "KeysValues", index: Array | int) -> "KeysValues":
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=2)
+        def put(old: Array, part: Array) -> Array:
+            if 1 in old.shape[:2] and jax.default_backend() == "cpu":
+                # With an axis of size 1, XLA copies the whole cache four times to update a slice.
+                rows, groups = np.indices(old.shape[:2])
+                return old.at[rows, groups, index].set(part[:, :, 0])
+            return jax.lax.dynamic_update_slice_in_dim(old, part, index, axis=2)
+
         return KeysValues(put(self.keys, new.keys), put(self.values, new.values))
 
 
