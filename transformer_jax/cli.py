@@ -3,6 +3,8 @@
 Each command imports what it needs, so that `--help` does not wait for JAX.
 """
 
+import atexit
+import gc
 import io
 import itertools
 import json
@@ -226,6 +228,9 @@ def _print(text: str) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Python would spend half a second searching JAX's modules for garbage, at the start and end.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Results are data, whatever the locale.
     try:

@@ -5,13 +5,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-import grain
 import numpy as np
+from etils import epy
 
 from transformer_jax.data import packing
 from transformer_jax.data.examples import Arrays, Examples, read_windows
 from transformer_jax.data.store import Numbers, Store, within
 from transformer_jax.data.tokenizer import Tokenizer
+
+with epy.lazy_imports():  # It takes half a second, and only training needs it.
+    import grain
 
 Pick = Callable[[int], Numbers]
 """Given a batch's number of rows, which of them to read. One past the last is all padding."""

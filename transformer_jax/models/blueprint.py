@@ -22,12 +22,25 @@ def weights_of(model: nnx.Module) -> Weights:
     return {name: variable.get_value() for name, variable in _variables(nnx.state(model)).items()}
 
 
+class _OneKey(nnx.RngStream):
+    """Shapes need no fresh keys, and tracing Flax's counter takes longer than all the layers."""
+
+    def __call__(self) -> Array:
+        return self.key.get_value()
+
+
+def _for_shapes() -> nnx.Rngs:
+    rngs = nnx.Rngs()
+    rngs.default = _OneKey(0, tag="default")
+    return rngs
+
+
 class Blueprint:
     """Splits a model once, without allocating it, so that steps can run under plain `jax.jit`."""
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
         self._build = build
-        self.abstract: Any = jax.eval_shape(lambda: build(nnx.Rngs(0)))
+        self.abstract: Any = jax.eval_shape(lambda: build(_for_shapes()))
         self._graph, state = nnx.split(self.abstract)
         self._structure = jax.tree.structure(state)
         variables = _variables(state)

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath, epy
 
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
+
+with epy.lazy_imports():  # Running a published model does not wait for it.
+    import orbax.checkpoint as ocp
 
 
 @dataclasses.dataclass
