@@ -73,9 +73,13 @@ class Rotary:
     @classmethod
     def at(cls, positions: Int[Array, "#batch length"], rates: np.ndarray) -> "Rotary":
         angles = jnp.asarray(positions, jnp.float32)[..., None, None, None] * rates
-        tables = jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)
+        tables = jnp.cos(angles), jnp.sin(angles)
         # Left alone, XLA fuses the sines into every head of every layer and computes them anew.
-        return cls(*jax.lax.optimization_barrier(tables))
+        # On a CPU it does so even through a barrier, but not out of a loop.
+        if jax.default_backend() == "cpu":
+            tables = jax.lax.map(lambda i: jax.lax.select_n(i, *tables), jnp.arange(2))
+        cos, sin = jax.lax.optimization_barrier(tables)
+        return cls(cos, sin * np.array([[-1], [1]], np.float32))
 
     def __call__(self, x: Float[Array, "batch length heads depth"]) -> Array:
         # (a, b) -> (a cos - b sin, b cos + a sin), without a concatenation, which a CPU is slow at.
