@@ -51,7 +51,7 @@ class Loss(NamedTuple):
     objective: Float[Array, ""]
     """What training minimises."""
     total: Float[Array, ""]
-    """What is reported: the objective without label smoothing."""
+    """What is reported: the objective without label smoothing. It need not have a gradient."""
     weight: Float[Array, ""]
     """The number of real tokens or examples."""
 
