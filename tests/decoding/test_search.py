@@ -70,11 +70,13 @@ def test_output_does_not_depend_on_the_batch_or_the_side_of_padding(kind, positi
     assert lists(tj.generate(model, ids, real, **options))[:2] == alone * 2
 
 
-@pytest.mark.parametrize("kind", [tj.LanguageModel, tj.EncoderDecoder])
+@pytest.mark.parametrize("kind", [tj.LanguageModel, tj.EncoderDecoder, tj.RecurrentEncoderDecoder])
 def test_the_last_rows_of_a_large_batch_end_as_they_would_in_a_small_one(kind):
-    model = tiny.model(kind, layers=1, tie_embeddings=False)
+    cell = "gru" if kind is tj.RecurrentEncoderDecoder else None
+    model = tiny.model(kind, layers=1, tie_embeddings=False, recurrent=cell)
     ids, real = tiny.ids(8, 8), np.arange(8) <= np.array([5, 0, 7, 2, 6, 1, 3, 4])[:, None]
     options = {"end_tokens": END, "beams": 2, "max_length": 12, "no_repeat_ngram_size": 2}
+    options |= {"end_tokens": (END, 8, 10), "early_stopping": True} if cell else {}
     whole = lists(tj.generate(model, ids, real, **options))
     halves = (tj.generate(model, ids[i : i + 4], real[i : i + 4], **options) for i in (0, 4))
     assert whole == [row for half in halves for row in lists(half)]

@@ -29,8 +29,8 @@ class _OneKey(nnx.RngStream):
         return self.key.get_value()
 
 
-def _for_shapes() -> nnx.Rngs:
-    rngs = nnx.Rngs()
+def _for_shapes() -> Any:
+    rngs: Any = nnx.Rngs()
     rngs.default = _OneKey(0, tag="default")
     return rngs
 

@@ -91,5 +91,5 @@ def _summed_jvp(function: Callable[..., Loss], primals: Any, tangents: Any) -> t
 
     of_used, (of_hidden, losses) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, used), parts)
     pairs = zip([of_hidden, *of_used], [moved_parts[0], *moved_used], strict=True)
-    change = sum(jnp.sum(slope * moved, dtype=jnp.float32) for slope, moved in pairs)
+    change = jnp.stack([jnp.sum(slope * moved, dtype=jnp.float32) for slope, moved in pairs]).sum()
     return jax.tree.map(jnp.sum, losses), Loss(change, jnp.float32(0), jnp.float32(0))
