@@ -12,11 +12,12 @@ model:
   dropout: 0.1
 train:
   batch_tokens: 4096
+  average: 0.98  # A small corpus has its best loss while the rate is still high.
 optimizer:
   name: muon
   learning_rate: 0.006
   muon_ratio: 2.5
-  weight_decay: 0.05
+  weight_decay: 0.2
   warmup: 50
 decode:
   temperature: 0.8

@@ -1,15 +1,16 @@
-# Multi30k, English to German, deeper and longer, for a better score.
+# Multi30k, English to German, deeper and longer, for a better score: an hour on one core.
 extends: multi30k
 data:
   vocabulary: 5000
 model:
   layers: 4
   decoder_layers: 3
-  dropout: 0.2
+  feed_forward: 384
+  dropout: 0.25
 train:
-  epochs: 16
+  epochs: 20
   average: 0.995
 optimizer:
-  weight_decay: 0.03
+  weight_decay: 0.1
 decode:
   beams: 5
