@@ -33,11 +33,13 @@ accelerator: install
 	$(BIN)/python -m benchmarks.accelerator --out accelerator.json
 
 # PyTorch and transformers live in an environment of their own.
+# JoeyNMT imports importlib-metadata without declaring it, and fails with sentencepiece 0.2.3.
 peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile sentencepiece "transformers>=5" ctranslate2
+	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile "transformers>=5" ctranslate2 \
+		joeynmt importlib-metadata sentencepiece==0.2.0
 	touch $@
 
 bench: install peers

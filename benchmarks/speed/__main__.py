@@ -25,7 +25,9 @@ def summary(figures: Figures, peer: Figures, limits: dict[str, Any]) -> Figures:
     kept["spread"] = (max(figures["seconds"]) - min(figures["seconds"])) / kept["median"]
     kept["ratio"] = statistics.median(peer["seconds"]) / kept["median"]
     if "flops" in figures:
-        kept["share"] = figures["flops"] / kept["median"] / limits["flops"][figures["precision"]]
+        kept["rate"] = figures["flops"] / kept["median"]
+    if "rate" in kept:
+        kept["share"] = kept["rate"] / limits["flops"][figures["precision"]]
     if "bytes" in figures:
         kept["share"] = figures["bytes"] / kept["median"] / limits["bytes"]
     if figures.get("outputs"):
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, required=True, help="has multi30k/, sst2/, tinyshakespeare/"
     )
-    parser.add_argument("--peer-python", required=True, help="has transformers and CTranslate2")
+    parser.add_argument("--peer-python", required=True, help="has the peers")
     parser.add_argument(
         "--python", action="append", default=[], help="has this package, on another JAX"
     )
@@ -81,7 +83,7 @@ def main() -> None:
         return measure(python, "-c", VERSIONS, *names).output.strip()
 
     sides = {versions(python, "jax"): python for python in (sys.executable, *args.python)}
-    peers = versions(args.peer_python, "torch", "transformers", "ctranslate2")
+    peers = versions(args.peer_python, "torch", "transformers", "ctranslate2", "joeynmt")
     limits = json.loads(measure(args.peer_python, PEERS / "limits.py").output)
     setting = {"machine": machine(), "peers": peers, "limits": limits}
     kept = args.out / "results.json"

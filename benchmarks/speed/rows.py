@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import json
+import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import PEERS, measure, metrics
+from benchmarks.measure import PEERS, measure, metrics, pairs
 
 Figures = dict[str, Any]
-"""`seconds` for each repeat, `peak_gb`, and perhaps `first`, `outputs`, `flops` or `bytes`."""
+"""`seconds` for each repeat, `peak_gb`, and perhaps `first`, `outputs`, and the work done."""
 T5, INTO_GERMAN = "google-t5/t5-small", "translate English to German: "
+BLEU = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,23 @@ class Bench:
         runs = [measure(*words) for _ in range(1 + self.repeats)]
         seconds = [run.seconds for run in runs]
         return {"first": seconds[0], "seconds": seconds[1:], "peak_gb": runs[-1].peak_gb}
+
+    def training(self, python: str, preset: str, settings: dict[str, Any]) -> Figures:
+        """The scores are of the whole validation set, by a second command that is not timed."""
+        ours, given = (python, "-m", "transformer_jax"), pairs(settings)
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder, "run")
+            run = measure(*ours, "train", preset, "--out", out, *given, cache=Path(folder))
+            scores = json.loads(measure(*ours, "evaluate", out, "--json").output)
+            rows = metrics(out)
+        rate = statistics.median(row["flops_per_second"] for row in rows if "loss" in row)
+        work = {"rate": rate, "precision": "float32", "steps": rows[-1]["step"]}
+        return {"seconds": [run.seconds], "peak_gb": run.peak_gb, **work, **scores}
+
+    def peer_training(self, python: str, script: str, argument: Path) -> Figures:
+        run = measure(python, PEERS / script, argument)
+        told = json.loads(run.output)
+        return {"seconds": [run.seconds - told["scoring_seconds"]], "peak_gb": run.peak_gb, **told}
 
     def job(self, job: dict[str, Any]) -> Path:
         whole = {"precision": "float32", "repeats": self.repeats, "scratch": str(self.scratch)}
@@ -51,15 +71,24 @@ def shakespeare(bench: Bench, python: str, ours: bool) -> Figures:
     """One whole command. Ours has empty caches, and the peer's final scoring does not count."""
     text = bench.data / "tinyshakespeare/input.txt"
     if ours:
-        with tempfile.TemporaryDirectory() as folder:
-            words = "train", "shakespeare", "--out", Path(folder, "run"), f"data.train={text}"
-            run = measure(python, "-m", "transformer_jax", *words, cache=Path(folder))
-            told = metrics(Path(folder, "run"))[-1]
+        return bench.training(python, "shakespeare", {"data.train": text})
+    return bench.peer_training(python, "char_gpt.py", text)
+
+
+def multi30k(bench: Bench, python: str, ours: bool) -> Figures:
+    """As `shakespeare`. Both sides decode greedily, and none of the peer's validations count."""
+    data = bench.data / "multi30k"
+    if ours:
+        settings = {"train.epochs": 1.5, "model.dropout": 0, "train.eval_every": 1000}
+        settings |= {"data.train": f"{data}/train.en,{data}/train.de", "decode.beams": 1}
+        settings |= {f"data.{part}": f"{data}/val.en,{data}/val.de" for part in ("valid", "test")}
+        figures = bench.training(python, "multi30k", settings)
     else:
-        run = measure(python, PEERS / "char_gpt.py", text)
-        told = json.loads(run.output)
-    seconds = run.seconds - told.get("scoring_seconds", 0)
-    return {"seconds": [seconds], "peak_gb": run.peak_gb, "valid_loss": told["valid_loss"]}
+        job = {"data": str(data), "bleu": BLEU, "rate": 0.003, "scored_from": 1200}
+        figures = bench.peer_training(python, "joey.py", bench.job(job))
+    if figures["bleu"] < BLEU:
+        sys.exit(f"A run on Multi30k ended at {figures['bleu']:.1f} BLEU, short of {BLEU}.")
+    return figures
 
 
 def step(bench: Bench, python: str, ours: bool, **shape: Any) -> Figures:
@@ -110,6 +139,7 @@ class Row:
 
 
 ROWS = {"shakespeare": Row("Tiny Shakespeare, whole command", "PyTorch", shakespeare)}
+ROWS["multi30k"] = Row("Multi30k to 30 BLEU, whole command", "JoeyNMT", multi30k)
 ROWS["step-lm"] = Row(
     "Training step, language model",
     "PyTorch",
