@@ -1,4 +1,4 @@
-# Multi30k, English to German, deeper and longer, for a better score: an hour on one core.
+# Multi30k, English to German, deeper and longer, for a better score.
 extends: multi30k
 data:
   vocabulary: 5000

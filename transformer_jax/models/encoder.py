@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
-from transformer_jax.layers.block import Wanted
+from transformer_jax.layers.block import Wanted, at_places
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.feed_forward import ACTIVATIONS
@@ -137,4 +137,4 @@ def first_vectors(hidden: Vectors, segments: Segments) -> Float[Array, "batch wi
     if segments is None:
         return hidden[:, 0]
     first = jnp.argmax(segments != 0, axis=1)
-    return jnp.take_along_axis(hidden, first[:, None, None], axis=1)[:, 0]
+    return at_places(hidden, first[:, None])[:, 0]

@@ -11,6 +11,7 @@ from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
+from transformer_jax.layers.block import at_places
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.linear import weight
@@ -115,7 +116,7 @@ class Generator(nnx.Module):
         x = self._embed(self.decoder_stem, ids, positions_in(real))
         hidden, cache = self.decoder.prefill(x, real, room, encoded, encoded_real)
         last = jnp.argmax(real * jnp.arange(ids.shape[1]), axis=1)
-        return self.logits(jnp.take_along_axis(hidden, last[:, None, None], axis=1)[:, 0]), cache
+        return self.logits(at_places(hidden, last[:, None])[:, 0]), cache
 
     def _embed(self, stem: TextStem, ids: Ids, positions: Array, key: Key = None) -> Vectors:
         check_ids(ids, self.vocabulary)

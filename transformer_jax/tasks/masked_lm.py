@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
@@ -20,6 +19,7 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
+from transformer_jax.layers.block import at_places
 from transformer_jax.models.batched import Input
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import TextEncoder
@@ -125,6 +125,6 @@ class MaskedLanguageModelling(CorpusTask):
 @jax.jit
 def _likeliest(model: TextEncoder, batch: Batch) -> Any:
     hidden = model.hidden(batch["ids"], batch["real"])
-    at_gaps = jnp.take_along_axis(hidden, batch["place"][:, None, None], axis=1)[:, 0]
+    at_gaps = at_places(hidden, batch["place"][:, None])[:, 0]
     best = jax.lax.top_k(jax.nn.softmax(model.logits(at_gaps)), CANDIDATES)
     return jax.tree.map(sharding.constrain, tuple(best))
