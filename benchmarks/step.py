@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 import transformer_jax as tj
-from transformer_jax import hardware, planning
-from transformer_jax.experiment import make_trainer
+from transformer_jax import planning, process
+from transformer_jax.fitting import make_trainer
 
 
 class Step:
     def __init__(self, preset: str, settings: Mapping[str, Any]) -> None:
-        hardware.keep_memory()
+        process.keep_memory()
         config = tj.load_config(preset, settings)
         compute = config.how_to_compute(training=True)
         sketched, shapes = planning.sketch(config, 1, compute)

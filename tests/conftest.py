@@ -16,7 +16,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402
-from transformer_jax import hardware  # noqa: E402
+from transformer_jax import process  # noqa: E402
 from transformer_jax.demo.grammar import sentence_pairs  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -24,8 +24,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 logging.getLogger("transformer_jax").addHandler(logging.NullHandler())  # so that caplog sees it
-hardware.keep_compilations()
-hardware.keep_memory()
+process.keep_compilations()
+process.keep_memory()
 
 
 def pytest_unconfigure():

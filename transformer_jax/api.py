@@ -1,6 +1,6 @@
 """The calls that the commands are made of."""
 
-from transformer_jax import hardware, logs, run
+from transformer_jax import logs, process, run
 from transformer_jax.config import Config, Overrides, Source, load_config
 from transformer_jax.experiment import Experiment
 from transformer_jax.predictor import Predictor
@@ -11,11 +11,11 @@ from transformer_jax.training.run_folder import RunFolder
 
 
 def _begin(distributed: bool) -> None:
-    hardware.keep_memory()
+    process.keep_memory()
     if distributed:
         cluster.join()
-    logs.show_messages(quiet=not cluster.is_first_host())
-    hardware.keep_compilations()
+    logs.show_messages(quiet=process.host()[0] > 0)
+    process.keep_compilations()
 
 
 def prepare(config: Source | Config, overrides: Overrides | None = None) -> Experiment:

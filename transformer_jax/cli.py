@@ -165,13 +165,19 @@ def prepare(config: ConfigName, settings: Pairs = None) -> None:
 def plan(
     config: ConfigName,
     settings: Pairs = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as h100, t4 or v5e.")
+    ] = None,
     devices: Annotated[int | None, typer.Option(min=1, help="By default, those here.")] = None,
+    hlo: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the compiled step.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a config's parameters, FLOPs, memory and sharding, without running it."""
+    """Print a config's parameters, memory, speed and sharding, without running it."""
     from transformer_jax import planning
 
-    result = planning.plan(config, _overrides(settings), devices=devices)
+    result = planning.plan(config, _overrides(settings), device=device, devices=devices, hlo=hlo)
     _print(json.dumps(result) if as_json else planning.describe(result))
 
 
@@ -221,9 +227,9 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 
 def _print(text: str) -> None:
-    from transformer_jax.training import cluster
+    from transformer_jax import process
 
-    if cluster.is_first_host():
+    if process.host()[0] == 0:
         print(text, flush=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from transformer_jax import finetuning, hardware, presets
+from transformer_jax import finetuning, presets
 from transformer_jax.data import hub
 from transformer_jax.data.files import split_places
 from transformer_jax.decoding.config import DecodeConfig
@@ -62,9 +62,7 @@ class Config(Setup):
         return _build(_overlay(self.flat(), overrides or {}))
 
     def how_to_compute(self, *, training: bool) -> Compute:
-        dtype = hardware.choose_dtype(self.precision, self.model.widest, training=training)
-        scan = self.compute.scan and self.precision != "int8"  # Only plain arrays are stacked.
-        return Compute(dtype, self.compute.attention, scan, self.compute.remat)
+        return self.compute.resolve(self.precision, self.model.widest, training=training)
 
     def check_mesh(self, devices: int, *, training: bool) -> None:
         data, fsdp, tensor = self.mesh.shape(devices)
@@ -117,6 +115,14 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
         preset = {key: value for key, value in preset.items() if not key.startswith("decode.")}
         merged = _merge([preset, finetuning.derived_settings(merged, _merge(own)), *own])
     return _build(merged)
+
+
+def user_settings(source: Source | Config, overrides: Overrides | None = None) -> dict[str, Any]:
+    """The settings that the user gave, as opposed to those of a preset or a default."""
+    layers = [] if isinstance(source, Config) else _read(os.fspath(source))
+    given = [source.flat()] if isinstance(source, Config) else []
+    given += [layer.settings for layer in layers if layer.by_user or layer.resolved]
+    return _merge([*given, flatten(overrides or {})])
 
 
 def _read(source: str, seen: tuple[str, ...] = ()) -> list[_Layer]:

@@ -1,12 +1,10 @@
 """A config joined with its data: all that the trainer, or a user's own loop, needs."""
 
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -16,30 +14,15 @@ from transformer_jax.config import Config
 from transformer_jax.data.batches import stream
 from transformer_jax.data.examples import Arrays
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import Compute
+from transformer_jax.fitting import make_trainer
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
+from transformer_jax.models.blueprint import Weights, weights_of
 from transformer_jax.origins import open_origin
-from transformer_jax.tasks.base import Batch, Known, Loss, Task, find_task
+from transformer_jax.tasks.base import Batch, Known, Loss, find_task
 from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress, Saver
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.step import Trainer
-
-
-def make_trainer(
-    config: Config, task: Task, steps: int, mesh: sharding.AnyMesh, compute: Compute
-) -> Trainer:
-    return Trainer(
-        task,
-        Blueprint(functools.partial(task.build, compute=compute)),
-        config.train,
-        config.optimizer,
-        steps,
-        mesh,
-        scale_loss=compute.dtype == jnp.float16,
-        deterministic=config.compute.deterministic,
-    )
 
 
 class Experiment:
@@ -47,12 +30,14 @@ class Experiment:
 
     def __init__(self, config: Config, resumed: Known | None = None) -> None:
         """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
-        self.config, self._origin, known = config, None, resumed
+        self._origin, known = None, resumed
         if config.model.pretrained and not resumed:
             self._origin = open_origin(config.model.pretrained, config.task)
             known = Known(self._origin.tokenizer, self._origin.facts)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
+        chosen = self.task.setup  # A task may fit settings, such as the context, to its data.
+        self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
         self.tokenizer = self.task.known.tokenizer
         self.steps = config.train.length(self.data.batches.per_epoch)
 

@@ -1,8 +1,6 @@
 """What the devices at hand are good at, and how a model should run on them."""
 
-import ctypes
 import dataclasses
-import platform
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +10,6 @@ import psutil
 
 from transformer_jax.errors import UserError
 from transformer_jax.settings import Settings
-from transformer_jax.storage import cache_home
 
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Kernel = Literal["auto", "dense", "blockwise", "cudnn", "splash"]
@@ -45,6 +42,11 @@ class ComputeConfig(Settings):
     """Keeps only each layer's input, and computes the layer again for the gradient."""
     deterministic: bool = False
     """Makes a GPU repeat its results bit for bit, which is slower. CPUs and TPUs always do."""
+
+    def resolve(self, precision: Precision, width: int, *, training: bool) -> "Compute":
+        dtype = choose_dtype(precision, width, training=training)
+        scan = self.scan and precision != "int8"  # Only plain arrays are stacked.
+        return Compute(dtype, self.attention, scan, self.remat)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,24 +111,3 @@ def device_memory() -> int:
     """The bytes that one device can hold."""
     stats = jax.local_devices()[0].memory_stats() or {}
     return int(stats.get("bytes_limit") or psutil.virtual_memory().total)
-
-
-def keep_compilations() -> None:
-    """Caches compiled programs on disk, unless the user has set JAX's cache up already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-def keep_memory() -> None:
-    """Lets each step on a CPU reuse the memory of the step before.
-
-    glibc hands a large block back to the system when it is freed, so each step would fault all its
-    pages in again, for up to a third of its time. Only the main thread's heap can keep such blocks,
-    so that thread must also be the one to launch a step, which JAX decides when it starts.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-        jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -93,8 +93,12 @@ class SavedRun:
         found = checkpoints.restore(self.folder, step, wanted, prefix, spare)
         for name in [name for name in found if name.endswith(".lora_down")]:
             kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
-            found[kernel] += LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
+            update = LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
+            found[kernel] = (found[kernel] + update).astype(found[kernel].dtype)
         while found:
             name, x = found.popitem()
             rows, place = shapes[name].shape[0], shapes[name].sharding
-            yield name, jax.device_put(x[:rows] if len(x) > rows else x, place)
+            yield (
+                name,
+                jax.device_put(x[:rows].astype(shapes[name].dtype) if len(x) > rows else x, place),
+            )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from transformer_jax import sharding
 from transformer_jax.config import Config, Overrides, Source, load_config
-from transformer_jax.experiment import make_trainer
+from transformer_jax.fitting import make_trainer
 from transformer_jax.hardware import Compute
 from transformer_jax.tasks.base import Batch, find_task
 from transformer_jax.training import memory
@@ -32,7 +32,12 @@ def sketch(config: Config, devices: int, compute: Compute) -> tuple[Trainer, Bat
 
 
 def plan(
-    config: Source | Config, overrides: Overrides | None = None, *, devices: int | None = None
+    config: Source | Config,
+    overrides: Overrides | None = None,
+    *,
+    device: str | None = None,
+    devices: int | None = None,
+    hlo: str | None = None,
 ) -> dict[str, Any]:
     """Parameters, FLOPs a step, bytes a device and the sharding.
 

@@ -51,11 +51,10 @@ class Predictor:
         self.tokenizer, self.mesh = task.known.tokenizer, sharding.make_mesh(config.mesh)
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
-        shapes = self._blueprint.placed(self.mesh)
-        if not isinstance(origin, SavedRun):  # A run keeps float32, so that its export is exact.
-            shapes = {
-                n: x.update(dtype=compute.dtype) if x.ndim > 1 else x for n, x in shapes.items()
-            }
+        shapes = {
+            name: x.update(dtype=compute.dtype) if x.ndim > 1 else x
+            for name, x in self._blueprint.placed(self.mesh).items()
+        }
         small = config.precision == "int8"
         memory.check_weights_fit(shapes, small)
         weights = origin.weights(shapes, new_head=False)
@@ -164,12 +163,14 @@ class Predictor:
             raise UserError("An export holds the weights as they are. Leave precision=int8 out.")
         name, tokenizer, decode = self.task.for_export()
         model = self.config.model.replace(vocabulary=tokenizer and self.task.vocabulary)
+        # The matrices in memory may be rounded to the compute type, so they are read again.
+        exact = dict(self.origin.weights(self._blueprint.placed(self.mesh), new_head=False))
         export.export(
             folder,
             name,
             model,
             decode,
-            weights_of(self.model),
+            exact,
             tokenizer,
             self.task.labels,
             self.task.facts,

@@ -6,22 +6,20 @@ import logging
 import jax
 import numpy as np
 
-from transformer_jax import comparison, resume, sharding
+from transformer_jax import comparison, fitting, resume
 from transformer_jax.config import Config
-from transformer_jax.data.batches import peek
 from transformer_jax.errors import UserError
 from transformer_jax.experiment import Experiment
 from transformer_jax.origins import SavedRun
 from transformer_jax.predictor import Predictor
 from transformer_jax.report import run_report
 from transformer_jax.tasks.base import Known, Scores
-from transformer_jax.training import checkpoints, cluster, memory
+from transformer_jax.training import checkpoints, cluster
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.metrics import Row, read_rows
 from transformer_jax.training.run_folder import CONFIG, REPORT, SCORES, RunFolder
-from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +51,8 @@ def train(config: Config, folder: RunFolder) -> Run:
     """Every check comes before the first write to the folder."""
     config.check_mesh(jax.device_count(), training=True)
     experiment, resuming = _experiment_for(folder, config)
-    trainer, data, lease = _checked_trainer(experiment), experiment.data, Lease(folder)
+    config, data, lease = experiment.config, experiment.data, Lease(folder)
+    trainer = fitting.fitted_trainer(config, experiment.task, data.batches, experiment.steps)
     valid = experiment.task.batches(data.valid, config.train.batch)
     given = {} if resuming else experiment.pretrained_weights(trainer)
 
@@ -91,29 +90,6 @@ def _experiment_for(folder: RunFolder, config: Config) -> tuple[Experiment, bool
     )
     resume.check_data(folder, experiment.data.fingerprints)
     return experiment, True
-
-
-def _checked_trainer(experiment: Experiment) -> Trainer:
-    config, data = experiment.config, experiment.data
-    trainer = experiment.trainer(sharding.make_mesh(config.mesh))
-    compute = config.how_to_compute(training=True)
-    rows, batch = peek(data.batches)
-    memory.check_fits(memory.estimate(trainer, compute, batch, rows))
-    # Tracing finds what remains, such as a kernel that cannot serve, and compiles nothing.
-    if compute.attention != "auto":
-        jax.eval_shape(
-            experiment.task.loss, trainer.blueprint.abstract, batch, np.zeros(2, "uint32")
-        )
-    log.info(
-        "Training %s parameters for %s steps (%.3g passes) in %s on %d device(s): %s.",
-        f"{sum(trainer.blueprint.shapes[name].size for name in trainer.trained):,}",
-        f"{trainer.steps:,}",
-        trainer.steps / data.batches.per_epoch,
-        compute.dtype.__name__,
-        jax.device_count(),
-        jax.devices()[0].device_kind,
-    )
-    return trainer
 
 
 def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Run:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from transformer_jax.errors import UserError
-from transformer_jax.settings import Count, Positive, Settings
+from transformer_jax.settings import Count, Positive, Settings, Share
 
 
 class DataConfig(Settings):
@@ -33,8 +33,10 @@ class DataConfig(Settings):
     the corpus, to 32,000."""
     pack: bool = True
     """Fills each row with several examples. Otherwise rows are padded, in up to four lengths."""
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
-    """How sacreBLEU finds words: `zh` or `char` without spaces, `none` for tokenised files."""
+    max_skipped: Share = 0.01
+    """The share of the usable rows that may be left out of training for their length."""
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    """How sacreBLEU finds words. By default it suits the script. `none` is for tokenised files."""
     augment: Literal["none", "crop", "crop+flip"] = "crop+flip"
     """Random changes to the pictures that are trained on. A detector's are never cropped."""
     split: tuple[Positive, Positive, Positive] = (0.7, 0.1, 0.2)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from transformer_jax import process
 from transformer_jax.data import bpe, corpus, sources, synthetic
 from transformer_jax.data.batches import Batches, BatchSize
 from transformer_jax.data.config import DataConfig
@@ -38,9 +39,8 @@ class CorpusTask(Task):
     ) -> tuple[Self, TrainingData]:
         if setup.data.test:  # A mistake in it should show now, and not after training.
             sources.open_shards(setup.data.test, setup.data, cls.fields)
-        host = jax.process_index(), jax.process_count()
         text = corpus.prepare(
-            setup.data, cls.fields, known.tokenizer if known else None, host, cls.adapt
+            setup.data, cls.fields, known.tokenizer if known else None, process.host(), cls.adapt
         )
         task = cls(setup, Known(text.tokenizer, cls.learn(text, known.facts if known else {})))
         if not setup.model.pretrained and task.vocabulary < text.tokenizer.size:
