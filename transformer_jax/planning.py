@@ -22,7 +22,7 @@ def sketch(config: Config, devices: int, compute: Compute) -> tuple[Trainer, Bat
     config.check_mesh(devices, training=True)
     mesh = sharding.abstract_mesh(config.mesh, devices)
     task, batch = find_task(config.task).sketch(config, config.train.batch)
-    rows = whole_rows(mesh, memory.rows_of(batch), config.train.accumulate)
+    rows = whole_rows(mesh, memory.rows_of(batch), config.train.microbatches)
     by_row = sharding.sharding(mesh, (rows,), ("batch",))
     placed = {
         name: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, sharding=by_row)

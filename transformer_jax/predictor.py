@@ -186,7 +186,7 @@ class Predictor:
 
     def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
-        scorer = Scorer(self.task, self._blueprint, self.mesh, self.config.train.accumulate)
+        scorer = Scorer(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
         return scorer(weights_of(self.model), self.task.batches(examples, self.config.train.batch))
 
     def _examples(self) -> Sequence[Any]:

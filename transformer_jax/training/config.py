@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+from typing import Literal
 
 from transformer_jax.data.batches import BatchSize
 from transformer_jax.errors import UserError, suggest
@@ -22,8 +23,8 @@ class TrainConfig(Settings):
     """Examples in a batch, over all devices."""
     batch_tokens: Count | None = None
     """Or tokens in a batch, padding included. With neither, 4,096."""
-    accumulate: Count = 1
-    """Runs a batch in this many pieces, to save memory."""
+    accumulate: Count | Literal["auto"] = "auto"
+    """Runs a batch in this many microbatches. `auto` takes the fewest that fit the device."""
     freeze: str | None = None
     """Parts that are not trained, such as `embedding,encoder.blocks.[0-3]`. `plan` lists them."""
     label_smoothing: Rate = 0.0
@@ -48,6 +49,11 @@ class TrainConfig(Settings):
     @property
     def batch(self) -> BatchSize:
         return BatchSize(self.batch_size, self.batch_tokens or 4096)
+
+    @property
+    def microbatches(self) -> int:
+        """`accumulate` as a number: 1 until `auto` has been fitted to a device."""
+        return 1 if self.accumulate == "auto" else self.accumulate
 
     def frozen(self, weights: list[str]) -> set[str]:
         found: set[str] = set()

@@ -39,7 +39,7 @@ class Loop:
         assert isinstance(trainer.mesh, Mesh)
         self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
         self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
-        self.scorer = Scorer(trainer.task, trainer.blueprint, self.mesh, self.config.accumulate)
+        self.scorer = Scorer(trainer.task, trainer.blueprint, self.mesh, self.config.microbatches)
         self.progress = checkpoints.latest_progress(folder) or Progress()
         if trainer.steps > self.progress.steps:
             self.progress.stale = 0  # A longer run gets its patience back.
@@ -94,7 +94,7 @@ class Loop:
     def _train(self, requests: signals.StopRequests) -> int:
         """Returns the number of the signal that stopped it, or 0."""
         config, progress, steps = self.config, self.progress, self.trainer.steps
-        batches = feed(self.train, progress.step, steps, self.mesh, config.accumulate)
+        batches = feed(self.train, progress.step, steps, self.mesh, config.microbatches)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
         while not (self.finished or stop):
             self._profile(progress.step + 1)

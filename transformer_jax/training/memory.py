@@ -39,7 +39,7 @@ def rows_of(batch: Batch) -> int:
 
 
 def estimate(trainer: Trainer, compute: Compute, batch: Batch, rows: int) -> Memory:
-    state, mesh, pieces = trainer.abstract_state, trainer.mesh, trainer.config.accumulate
+    state, mesh, pieces = trainer.abstract_state, trainer.mesh, trainer.config.microbatches
     work, tensor = trainer.task.work(batch), mesh.shape["tensor"]
     rows = whole_rows(mesh, rows, pieces) // (sharding.shards(mesh, "batch") * pieces)
     logits = min(rows * work.tokens * work.outputs // tensor, MOST_LOGITS)

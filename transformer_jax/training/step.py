@@ -158,7 +158,7 @@ class Trainer:
                 n: sharding.constrain(x, *self.blueprint.axes[n]) for n, x in sums.items()
             }, loss
 
-        sums, loss = in_pieces(gradient, batch, self.config.accumulate)
+        sums, loss = in_pieces(gradient, batch, self.config.microbatches)
         share = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
         gradients = jax.tree.map(lambda x: x * share, sums)
         norm = optax.tree.norm(gradients)
