@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from transformer_jax.errors import UserError
 
 OTHER_NAMES = {
+    ("messages",): ["conversations"],
     ("text",): ["sentence", "content"],
     ("source", "target"): [
         *("src tgt", "input output", "input target", "instruction output", "question answer"),
-        *("prompt answer", "prompt completion", "prompt response"),
+        *("instruction response", "prompt answer", "prompt completion", "prompt response"),
         *("article summary", "article highlights", "document summary", "text summary"),
     ],
     ("text", "label"): ["sentence label", "review label", "text sentiment", "review sentiment"],

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformer_jax.data.columns import indices_of, known_columns, unclear
+from transformer_jax.data.conversations import canonical_json
 from transformer_jax.data.files import File
 from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
@@ -19,7 +20,11 @@ def read_jsonl(
 
 def json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     advice = "Each line must hold one JSON object."
+    lines = iter(lines)
     for number, line in enumerate(lines, 1):
+        if number == 1 and name.endswith(".json") and line.lstrip().startswith("["):
+            yield from enumerate(json.loads(line + "".join(lines)), 1)
+            return
         if not line.strip():
             continue
         try:
@@ -46,7 +51,14 @@ def read_objects(
             if not columns and len(header) != len(usual) and not known_columns(header, usual):
                 raise unclear(name, f"its keys are {', '.join(header)}", usual)
             keys = [header[i] for i in indices_of(name, header, columns, usual)]
-        yield tuple(_text(item, key, f"{name}, line {number}") for key in keys)
+        where = f"{name}, line {number}"
+        if usual == ("messages",):
+            yield (canonical_json(item.get(keys[0]), where),)
+        elif usual == ("source", "target") and not columns and "instruction" in item:
+            parts = (item.get(key) for key in ("instruction", "input", "context"))
+            yield "\n\n".join(filter(None, parts)), _text(item, keys[1], where)
+        else:
+            yield tuple(_text(item, key, where) for key in keys)
 
 
 def _text(item: Mapping[str, Any], key: str, where: str) -> str:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 PAIRS = ("source", "target")
 DOCUMENTS = ("text",)
+CONVERSATIONS = ("messages",)
 LABELLED = ("text", "label")
 LABELLED_PAIRS = ("sentence1", "sentence2", "label")
 QUESTIONS = ("question", "context", "answer")
@@ -108,6 +109,15 @@ def holds_pairs(config: DataConfig) -> bool:
         return False
     row = first_row(spec, config, PAIRS, DOCUMENTS)
     return bool(known_columns(row, PAIRS) and not known_columns(row, DOCUMENTS))
+
+
+def holds_conversations(config: DataConfig) -> bool:
+    """Whether the training data has `messages`, or ShareGPT's `conversations`."""
+    spec = config.train or "synthetic"
+    if config.columns or spec == "synthetic" or spec.startswith("tfds:"):
+        return False
+    is_json = files.find_all(spec)[0].suffix in JSON_NAMES
+    return is_json and bool(known_columns(first_row(spec, config), CONVERSATIONS))
 
 
 def report_size(spec: str, usable: int, skipped: int) -> None:
