@@ -12,6 +12,7 @@ import optax
 
 import transformer_jax as tj
 
+tj.tune_process()
 config, out, *settings = sys.argv[1:]
 experiment = tj.prepare(config, dict(setting.split("=", 1) for setting in settings))
 optimizer, mesh = experiment.optimizer(), tj.make_mesh(experiment.config.mesh)

@@ -13,6 +13,7 @@ import optax
 
 import transformer_jax as tj
 
+tj.tune_process()
 config, out, *settings = sys.argv[1:]
 experiment = tj.prepare(config, dict(setting.split("=", 1) for setting in settings))
 optimizer, devices = experiment.optimizer(), jax.local_device_count()

@@ -119,21 +119,63 @@ def test_a_trained_models_shape_cannot_be_overridden(command, translation_run):
     )
 
 
-IMPORT_EVERYTHING = """
-import sys
+HOST_PROGRAM = """
+import logging, random, signal, sys
 import transformer_jax.cli
 assert "jax" not in sys.modules
 import jax
-before = dict(jax.config.values)
-from transformer_jax import *
 from jax._src import xla_bridge
-changed = [key for key in before if jax.config.values[key] != before[key]]
-print(xla_bridge.backends_are_initialized(), changed)
+settings = list(jax.config.values)
+
+def host():
+    loggers = [logging.getLogger(name) for name in ("", "transformer_jax", "absl", "asyncio")]
+    return {key: jax.config.values[key] for key in settings} | {
+        "random": random.getstate(),
+        "hooks": (sys.unraisablehook, sys.excepthook, signal.getsignal(signal.SIGTERM)),
+        "loggers": [(x.handlers[:], x.filters[:], x.propagate) for x in loggers],
+    }
+
+def report():
+    print(xla_bridge.backends_are_initialized(), [k for k, v in host().items() if v != before[k]])
+
+before = host()
+from transformer_jax import *
+report()
+run, data, out = sys.argv[1:]
+prepare("translation", {"data.train": data})
+report()
+load(run)("A dog.")
+train(run + "/config.yaml", out, {"train.steps": 1})
+report()
 """
 
 
-def test_importing_touches_no_device_or_setting():
-    assert tiny.finish(tiny.start("-c", IMPORT_EVERYTHING))[0] == "False []\n"
+def test_the_library_leaves_its_host_alone_and_prepare_starts_no_device(
+    translation_run, pairs_file, tmp_path
+):
+    out, _ = tiny.finish(tiny.start("-c", HOST_PROGRAM, translation_run.path, pairs_file, tmp_path))
+    assert out.splitlines() == ["False []", "False []", "True []"]
+
+
+@pytest.mark.parametrize("name", ["plan", "prepare"])
+def test_plan_and_prepare_pin_jax_to_the_cpu(command, name):
+    jax.config.update("jax_platforms", "not pinned")
+    try:
+        command(name, "no-such-preset", status=2)
+        assert jax.config.jax_platforms == "cpu"
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+
+
+def test_escapes_reach_a_terminal_as_text_and_a_pipe_as_they_are(command, monkeypatch):
+    monkeypatch.setattr(tj, "evaluate", lambda *_, **__: {"f1 of \x1b[2J\x9b": 1})
+    assert command("evaluate", "run") == "f1 of \x1b[2J\x9b  1\n"
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert command("evaluate", "run") == "f1 of \\x1b[2J\\x9b  1\n"
+
+
+def test_escapes_in_an_error_are_text(command):
+    assert "Error: \\x1b]0;title\\x07 is" in command("presets", "\x1b]0;title\x07", status=2)
 
 
 NO_SOCKETS = """

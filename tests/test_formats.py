@@ -15,16 +15,29 @@ def saved(request, tmp_path):
     return shutil.copytree(tiny.ROOT / f"tests/formats/{request.param}", tmp_path / "saved")
 
 
-def test_a_saved_run_opens_predicts_and_resumes(saved):
+def test_a_saved_run_opens_predicts_and_resumes_by_its_old_command(saved):
     expected, run = json.loads((saved / "expected.json").read_text("utf-8")), saved / "run"
     translate, before = tj.load(run), tiny.losses(run)
     assert translate(list(expected["outputs"])) == list(expected["outputs"].values())
     assert translate.evaluate()["loss"] == pytest.approx(expected["loss"], rel=1e-4)
 
     longer = {"data.train": saved / "pairs.tsv", "train.steps": expected["later_step"]}
-    later = tiny.losses(tj.train(run / "config.yaml", run, longer))
+    later = tiny.losses(tj.train("translation", run, longer))
     assert later[: len(before)] == before
     assert later[-1][1] == pytest.approx(expected["later_loss"], rel=1e-3)
+
+
+def test_a_saved_run_resumes_by_its_config(saved):
+    run = saved / "run"
+    step = tiny.latest_step(run)
+    assert tj.train(run / "config.yaml", run, {"data.train": saved / "pairs.tsv"}).metrics
+    assert tiny.latest_step(run) == step
+
+
+def test_a_saved_run_without_the_digests_of_its_data_does_not_resume(saved):
+    (saved / "run/run.json").unlink()
+    with pytest.raises(tj.UserError, match=r"run\.json is missing"):
+        tj.train("translation", saved / "run", {"data.train": saved / "pairs.tsv"})
 
 
 def test_a_run_of_a_newer_version_is_refused_and_left_as_it_is(saved):

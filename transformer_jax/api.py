@@ -1,7 +1,8 @@
 """The calls that the commands are made of."""
 
-from transformer_jax import logs, process, run
+from transformer_jax import logs, process, resume, run
 from transformer_jax.config import Config, Overrides, Source, load_config
+from transformer_jax.errors import check_not_redacted
 from transformer_jax.experiment import Experiment
 from transformer_jax.predictor import Predictor
 from transformer_jax.run import Run
@@ -10,21 +11,39 @@ from transformer_jax.training import cluster
 from transformer_jax.training.run_folder import RunFolder
 
 
-def _begin(distributed: bool) -> None:
+def tune_process() -> None:
+    """Sets the whole process up as the command line does. No other call changes such settings.
+
+    Progress messages go to standard error, compiled programs are cached on disk, and freed memory
+    is kept for the next step, which makes a CPU faster. Call it before JAX computes anything.
+    """
     process.keep_memory()
+    process.keep_compilations()
+    logs.show_messages()
+    logs.hide_repeated_write_errors()
+    _join_hosts(distributed=False)
+
+
+def _join_hosts(distributed: bool) -> None:
+    """The caller may also have joined a cluster already."""
     if distributed:
         cluster.join()
-    logs.show_messages(quiet=process.host()[0] > 0)
-    process.keep_compilations()
+    index, count = process.host()
+    if count > 1:
+        process.drop_local_compilation_cache()
+    if index > 0:
+        logs.show_only_warnings()
 
 
+@logs.root_logger_preserved()
 def prepare(config: Source | Config, overrides: Overrides | None = None) -> Experiment:
     """Tokenises the data into `data.cache`, and returns the parts of a training loop."""
     settings = load_config(config, overrides)
-    _begin(distributed=False)
+    _join_hosts(distributed=False)
     return Experiment(settings.suited_to_data())
 
 
+@logs.root_logger_preserved()
 def train(
     config: Source | Config,
     out: Source,
@@ -33,24 +52,30 @@ def train(
     distributed: bool = False,
 ) -> Run:
     """Trains a preset or YAML file into the folder `out`, or resumes the run that is there."""
-    settings = load_config(config, overrides)
-    _begin(distributed)
-    return run.train(settings.suited_to_data(), RunFolder(out))
+    folder = RunFolder(out)
+    folder.check_path()
+    request = resume.read_request(config, overrides or {}, folder)
+    _join_hosts(distributed)
+    return run.train(request, folder)
 
 
+@logs.root_logger_preserved()
 def load(
     model: Source, overrides: Overrides | None = None, *, distributed: bool = False
 ) -> Predictor:
     """A run's best weights, a Hugging Face folder or a model from the hub, on all devices."""
-    _begin(distributed)
+    _join_hosts(distributed)
     return Predictor.open(model, overrides or {})
 
 
+@logs.root_logger_preserved()
 def evaluate(
     model: Source, overrides: Overrides | None = None, *, distributed: bool = False
 ) -> Scores:
     """The scores on `data.test`."""
-    return load(model, overrides, distributed=distributed).evaluate()
+    predictor = load(model, overrides, distributed=distributed)
+    check_not_redacted(predictor.config.data.test or predictor.config.data.valid or "")
+    return predictor.evaluate()
 
 
 def export(model: Source, out: Source, overrides: Overrides | None = None) -> None:

@@ -4,6 +4,7 @@ Each command imports what it needs, so that `--help` does not wait for JAX.
 """
 
 import atexit
+import errno
 import gc
 import io
 import itertools
@@ -11,13 +12,13 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import transformer_jax as tj
 from transformer_jax import presets as preset_files
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 
 app = typer.Typer(
     help="Train and run transformers in JAX.",
@@ -45,6 +46,7 @@ def train(
     distributed: Distributed = False,
 ) -> None:
     """Train a model, or resume the run that is in RUN."""
+    tj.tune_process()
     run = tj.train(config, out, _overrides(settings), distributed=distributed)
     _print(_table({**run.scores, "report": run.report}))
 
@@ -57,6 +59,7 @@ def evaluate(
     distributed: Distributed = False,
 ) -> None:
     """Score a model on data.test."""
+    tj.tune_process()
     scores = tj.evaluate(model, _overrides(settings), distributed=distributed)
     _print(json.dumps(scores) if as_json else _table(scores))
 
@@ -78,6 +81,7 @@ def predict(
     distributed: Distributed = False,
 ) -> None:
     """Run a model on texts, on files, or on standard input."""
+    tj.tune_process()
     overrides = NEW_FILES | _overrides(settings) | ({"task": task} if task else {})
     predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
     lines = _inputs(predictor, files or [], stdin=not (text or files))
@@ -94,7 +98,7 @@ def predict(
         and (typed or len(texts) == 1)
     ):
         for given in itertools.chain(texts, filter(str.strip, lines)):
-            predictor.stream(given)
+            predictor.stream(given, lambda piece: _print(piece, end=""))
             print()
         return
     if plot:
@@ -128,9 +132,10 @@ def attention(
     if (text is None) == (file is None):
         raise UserError("Give the input with either --text or --input.")
     pictures.check_suffix(out, attention.SUFFIXES)
+    tj.tune_process()
     predictor = tj.load(model, NEW_FILES | _overrides(settings))
     predictor.attention(predictor.input_at(file) if file else text).save(out, layer, head)
-    print(out)
+    _print(out)
 
 
 @app.command()
@@ -140,7 +145,7 @@ def report(
 ) -> None:
     """Compare runs: their curves, their scores, and the settings that differ."""
     tj.compare(runs, out)
-    print(out)
+    _print(out)
 
 
 @app.command()
@@ -150,13 +155,15 @@ def export(
     settings: Pairs = None,
 ) -> None:
     """Write a model as a folder that transformers loads."""
+    tj.tune_process()
     tj.export(model, out, _overrides(settings))
-    print(out)
+    _print(out)
 
 
 @app.command()
 def prepare(config: ConfigName, settings: Pairs = None) -> None:
     """Tokenise the training data into data.cache, ahead of time."""
+    _stay_on_cpu()
     experiment = tj.prepare(config, _overrides(settings))
     _print(_table({"steps a pass": experiment.data.batches.per_epoch, "steps": experiment.steps}))
 
@@ -175,6 +182,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Print a config's parameters, memory, speed and sharding, without running it."""
+    _stay_on_cpu()
     from transformer_jax import planning
 
     result = planning.plan(config, _overrides(settings), device=device, devices=devices, hlo=hlo)
@@ -194,8 +202,16 @@ def demo(
     """Train a small translator and language model, without network."""
     from transformer_jax.demo import tour
 
+    tj.tune_process()
     for paragraph in tour.run(out):
-        print(paragraph, end="\n\n", flush=True)
+        _print(paragraph, end="\n\n")
+
+
+def _stay_on_cpu() -> None:
+    from transformer_jax import process
+
+    process.use_only_cpu()
+    tj.tune_process()
 
 
 def _overrides(pairs: list[str] | None) -> dict[str, Any]:
@@ -226,11 +242,12 @@ def _table(rows: Mapping[str, Any]) -> str:
     )
 
 
-def _print(text: str) -> None:
+def _print(text: str, end: str = "\n") -> None:
+    """A pipe or a file gets the exact text, and a terminal no control characters."""
     from transformer_jax import process
 
     if process.host()[0] == 0:
-        print(text, flush=True)
+        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -242,7 +259,15 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="transformer-jax")
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
-        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-            os._exit(2)  # An orderly exit would wait minutes for hosts that are still training.
-        sys.exit(2)
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _fail(f"Could not write {error.filename or 'a file'}: {error.strerror}. Free some space.")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr, flush=True)
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(2)  # An orderly exit would wait minutes for hosts that are still training.
+    sys.exit(2)

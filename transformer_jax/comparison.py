@@ -1,11 +1,13 @@
 """Several runs on one page."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
 from transformer_jax.config import PLACES, Config, Source
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, redact
 from transformer_jax.report import pictures, run_report
+from transformer_jax.storage import DamagedFileError
 from transformer_jax.training.metrics import read_rows
 from transformer_jax.training.run_folder import SCORES, RunFolder
 
@@ -27,7 +29,9 @@ def summary(folder: RunFolder) -> run_report.Summary:
     """A run that has not ended has no scores but its lowest validation loss so far."""
     if (stored := folder.settings()) is None:
         raise UserError(f"{folder} is not a run: it has no config.yaml of one. Check the path.")
-    rows, scores = read_rows(folder), folder.read_json(SCORES, {})
+    rows, scores = read_rows(folder), {}
+    with contextlib.suppress(DamagedFileError):
+        scores = folder.read_json(SCORES, {})
     if validated := [(row["valid_loss"], row["step"]) for row in rows if "valid_loss" in row]:
         loss, step = min(validated)
         scores = scores if scores.get("step") == step else {"step": step, "loss": loss}
@@ -36,5 +40,5 @@ def summary(folder: RunFolder) -> run_report.Summary:
     digests = {key: value[:8] for key, value in folder.facts.get("fingerprints", {}).items()}
     settings |= {f"{key} (a digest of its content)": value for key, value in digests.items()}
     if start := stored["model"]["pretrained"]:
-        settings["model.pretrained"] = start.rpartition("/")[2]
+        settings["model.pretrained"] = redact(start).rpartition("/")[2]
     return run_report.Summary(rows, scores, settings)

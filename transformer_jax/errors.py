@@ -1,11 +1,52 @@
-"""The one exception for problems that the user can fix."""
+"""The exception for problems that the user can fix, and what keeps a message safe to show."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+REDACTED = "***"
+# The second form is a password with a slash in it, which a port is not.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+/)[^\s@]*)@")
+_QUERY = re.compile(r"((?:https?|ftp)://[^\s?]*\?)([^\s,]+)", re.IGNORECASE)
+_PUBLIC_PARAMETERS = {"dl", "download", "export", "format", "raw"}
+"""These only ask a server for the file itself. Any other parameter may be a token."""
+_CONTROL_CHARACTERS = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+}
 
 
 class UserError(Exception):
     """Its message names the cause and the fix. The command line prints it and exits with 2."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
+
+
+def redact(text: str) -> str:
+    """The text with `***` in place of each URL's user, password and query values."""
+
+    def redact_parameter(parameter: str) -> str:
+        name, _, value = parameter.partition("=")
+        if name in _PUBLIC_PARAMETERS:
+            return parameter
+        return f"{name}={REDACTED}" if value.strip("=") else REDACTED
+
+    text = _CREDENTIALS.sub(f"{REDACTED}@", text)
+    return _QUERY.sub(lambda url: url[1] + "&".join(map(redact_parameter, url[2].split("&"))), text)
+
+
+def check_not_redacted(spec: str) -> None:
+    """Refuses an address from a run's config whose secret was left out."""
+    if "://" in spec and any(part in spec for part in ("://***@", "?***", "=***", "&***")):
+        raise UserError(
+            f"The run keeps {spec} without its password or token. Give that setting again, with "
+            "the whole address."
+        )
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a terminal does not obey them."""
+    return text.translate(_CONTROL_CHARACTERS)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

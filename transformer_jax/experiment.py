@@ -1,5 +1,6 @@
 """A config joined with its data: all that the trainer, or a user's own loop, needs."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,20 +10,30 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
-from transformer_jax.config import Config
+from transformer_jax import logs, sharding
+from transformer_jax.config import PLACES, Config
 from transformer_jax.data.batches import stream
 from transformer_jax.data.examples import Arrays
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, redact
 from transformer_jax.fitting import make_trainer
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.blueprint import Weights, weights_of
+from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
 from transformer_jax.origins import open_origin
 from transformer_jax.tasks.base import Batch, Known, Loss, find_task
 from transformer_jax.training import cluster
-from transformer_jax.training.checkpoints import Progress, Saver
+from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.run_folder import RunFolder
+from transformer_jax.training.saver import Saver
 from transformer_jax.training.step import Trainer
+
+
+def without_secrets(config: Config) -> dict[str, Any]:
+    """The config's sections as a run stores them, with no password or token in any address."""
+    sections = config.model_dump()
+    for section, name in (key.split(".") for key in PLACES):
+        if sections[section][name]:
+            sections[section][name] = redact(sections[section][name])
+    return sections
 
 
 class Experiment:
@@ -79,18 +90,35 @@ class Experiment:
         """Summed over a batch. With a key, the model trains."""
         return self.task.loss(model, batch, dropout_key, self.config.train.label_smoothing)
 
+    @logs.root_logger_preserved()
     def save(self, model: Any, out: str | os.PathLike[str]) -> None:
-        """Writes a model's weights into a new folder that `load` opens."""
-        folder, files = RunFolder(out), self.task.files(self.data)
-        settings = self.config.overridden({"train.average": 0}).model_dump()
+        """Writes a model's weights into a new folder that `load` opens.
+
+        `load` builds the model from the config, so one with other weights or shapes is refused.
+        """
+        folder, files, weights = RunFolder(out), self.task.files(self.data), weights_of(model)
+        folder.check_path()
+        self._check_shapes(weights)
+        settings = without_secrets(self.config.overridden({"train.average": 0}))
 
         def begin() -> None:
-            if folder.settings() is not None:
+            if folder.facts:
                 raise UserError(f"{folder} already holds a run. Choose another folder.")
             folder.check_free(files)
-            folder.begin(settings, files, self.data.fingerprints)
+            folder.begin(settings, files, {"fingerprints": self.data.fingerprints})
 
         cluster.on_first_host(begin)
-        saver = Saver(folder)
-        saver.save({"weights": weights_of(model)}, Progress(step=self.steps, steps=self.steps))
-        saver.close()
+        with Saver(folder, Progress()) as saver:
+            saver.save({"weights": weights}, Progress(step=self.steps, steps=self.steps))
+
+    def _check_shapes(self, weights: Weights) -> None:
+        compute = self.config.how_to_compute(training=True)
+        built = Blueprint(functools.partial(self.task.build, compute=compute)).shapes
+        for name in sorted({*weights, *built}):
+            own, expected = (x[name].shape if name in x else "absent" for x in (weights, built))
+            if own != expected:
+                raise UserError(
+                    f"This model could not be loaded again: {name} is {own} in it, and {expected} "
+                    "in the model that the config describes. Make the change through model.* "
+                    "settings, or a task of your own. After pmap, save one device's copy."
+                )

@@ -59,6 +59,8 @@ class SavedRun:
         self.folder, self.place = folder, folder.place
         self._settings = folder.settings() or {}
         self.task: str = self._settings["task"]
+        self.loaded_step: int | None = None
+        """Whose weights `weights` last gave: the best step's, unless that checkpoint is damaged."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -74,8 +76,26 @@ class SavedRun:
         return self._settings | THIS_MACHINE | {"model": self._settings["model"] | {"lora_rank": 0}}
 
     def weights(self, shapes: Shapes, new_head: bool) -> Iterator[tuple[str, jax.Array]]:
-        step, prefix = checkpoints.best(self.folder, self._settings["train"]["average"] > 0)
-        stored = checkpoints.stored_shapes(self.folder, step, prefix)
+        found = checkpoints.read_best(
+            self.folder, lambda checkpoint: self._restore(checkpoint, shapes, new_head)
+        )
+        for name in [name for name in found if name.endswith(".lora_down")]:
+            kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
+            update = LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
+            found[kernel] = (found[kernel] + update).astype(found[kernel].dtype)
+        while found:
+            name, x = found.popitem()
+            rows, place = shapes[name].shape[0], shapes[name].sharding
+            yield (
+                name,
+                jax.device_put(x[:rows].astype(shapes[name].dtype) if len(x) > rows else x, place),
+            )
+
+    def _restore(
+        self, checkpoint: checkpoints.Checkpoint, shapes: Shapes, new_head: bool
+    ) -> dict[str, jax.Array]:
+        prefix = "average." if self._settings["train"]["average"] > 0 else "weights."
+        stored = checkpoint.shapes(prefix)
         mesh = next(iter(shapes.values())).sharding.mesh
         wanted = {
             name: shape
@@ -90,15 +110,5 @@ class SavedRun:
                     size, "float32", sharding=sharding.sharding(mesh)
                 )
         spare = [name for name in stored if name.startswith("head.")]
-        found = checkpoints.restore(self.folder, step, wanted, prefix, spare)
-        for name in [name for name in found if name.endswith(".lora_down")]:
-            kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
-            update = LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
-            found[kernel] = (found[kernel] + update).astype(found[kernel].dtype)
-        while found:
-            name, x = found.popitem()
-            rows, place = shapes[name].shape[0], shapes[name].sharding
-            yield (
-                name,
-                jax.device_put(x[:rows].astype(shapes[name].dtype) if len(x) > rows else x, place),
-            )
+        self.loaded_step = checkpoint.step
+        return checkpoint.restore(wanted, prefix, spare)

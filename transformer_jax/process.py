@@ -17,8 +17,27 @@ def host() -> tuple[int, int]:
 def keep_compilations() -> None:
     """Caches compiled programs on disk, unless the user has set JAX's cache up already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", _compilation_cache())
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def drop_local_compilation_cache() -> None:
+    """Undoes `keep_compilations`, for a process that is one of many hosts.
+
+    JAX writes the cache on host 0 alone. With a cache in each host's home, host 0 would later skip
+    a compilation in which the others wait for its share of the GPU autotuning.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] == _compilation_cache():
+        jax.config.update("jax_compilation_cache_dir", None)
+
+
+def _compilation_cache() -> str:
+    return str(cache_home() / "compiled")
+
+
+def use_only_cpu() -> None:
+    """Keeps JAX from starting a GPU or TPU, which another process may need. Call it first."""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def keep_memory() -> None:

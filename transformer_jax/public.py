@@ -1,7 +1,7 @@
 """The public names, each also `transformer_jax.NAME`."""
 
 from transformer_jax._flax import nnx
-from transformer_jax.api import evaluate, export, load, prepare, train
+from transformer_jax.api import evaluate, export, load, prepare, train, tune_process
 from transformer_jax.comparison import compare
 from transformer_jax.config import Config, load_config
 from transformer_jax.data.sources import read_all
@@ -46,7 +46,7 @@ Rngs = nnx.Rngs
 
 __all__ = [  # noqa: RUF022
     # Training and running
-    "train", "evaluate", "load", "export", "plan", "compare",
+    "train", "evaluate", "load", "export", "plan", "compare", "tune_process",
     "Run", "Predictor", "AttentionMaps", "UserError",
     # A loop of your own
     "prepare", "Experiment", "Config", "load_config", "Tokenizer", "generate",

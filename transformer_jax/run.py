@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import jax
-import numpy as np
 
 from transformer_jax import comparison, fitting, resume
-from transformer_jax.config import Config
-from transformer_jax.errors import UserError
-from transformer_jax.experiment import Experiment
+from transformer_jax.config import Overrides
+from transformer_jax.errors import UserError, redact
+from transformer_jax.experiment import Experiment, without_secrets
 from transformer_jax.origins import SavedRun
 from transformer_jax.predictor import Predictor
 from transformer_jax.report import run_report
@@ -20,11 +20,12 @@ from transformer_jax.training.lease import Lease
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.metrics import Row, read_rows
 from transformer_jax.training.run_folder import CONFIG, REPORT, SCORES, RunFolder
+from transformer_jax.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
-REPORTED_EXAMPLES = 100, 2000
-"""A report scores one example for each step, within these bounds, so it never dwarfs the run."""
+MAX_SCORED_EXAMPLES = 5000
+"""The final scores are on the whole validation split, or on this many spread evenly over it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,66 +48,87 @@ class Run:
         return read_rows(RunFolder(self.path))
 
 
-def train(config: Config, folder: RunFolder) -> Run:
+def train(request: resume.Request, folder: RunFolder) -> Run:
     """Every check comes before the first write to the folder."""
-    config.check_mesh(jax.device_count(), training=True)
-    experiment, resuming = _experiment_for(folder, config)
-    config, data, lease = experiment.config, experiment.data, Lease(folder)
-    trainer = fitting.fitted_trainer(config, experiment.task, data.batches, experiment.steps)
-    valid = experiment.task.batches(data.valid, config.train.batch)
+    resuming = bool(checkpoints.saved_steps(folder))
+    experiment, trainer = (_resumed if resuming else _new)(request, folder)
+    data, lease = experiment.data, Lease(folder)
+    valid = experiment.task.batches(data.valid, experiment.config.train.batch)
     given = {} if resuming else experiment.pretrained_weights(trainer)
+    settings = without_secrets(experiment.config)
+    facts: dict[str, Any] = {"fingerprints": data.fingerprints}
+    facts |= resume.machine_facts(trainer.config.microbatches)
 
     def claim() -> None:
         lease.acquire()
         if resuming:
-            folder.write_settings(config.model_dump())
+            folder.write_settings(settings)
+            folder.update_facts(**facts, saved=True)
         else:
-            folder.begin(config.model_dump(), experiment.task.files(data), data.fingerprints)
+            origin = resume.request_facts(request, experiment.config)
+            folder.begin(settings, experiment.task.files(data), facts | origin)
 
     try:
         cluster.on_first_host(claim)
         if not folder.has(CONFIG):
             raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
-        return _report(
-            experiment, folder, Loop(trainer, data.batches, valid, folder, lease).run(given)
-        )
+        progress = Loop(trainer, data.batches, valid, folder, lease).run(given)
+        return _report(experiment, folder, progress, trainer.config.microbatches)
     finally:
         lease.release()
 
 
-def _experiment_for(folder: RunFolder, config: Config) -> tuple[Experiment, bool]:
-    """Reads the data, and refuses a folder that it would damage. Also tells whether it resumes."""
-    stored = folder.settings()
-    if stored is None or checkpoints.latest_progress(folder) is None:
-        experiment = Experiment(config)
-        if stored is None:
-            folder.check_free(experiment.task.files(experiment.data))
-        return experiment, False
-    saved, origin = Config().overridden(stored), SavedRun(folder)
-    resume.check_settings(folder, saved, config)
-    same_tokenizer = saved.data.tokenizer == config.data.tokenizer
-    experiment = Experiment(
-        config, Known(origin.tokenizer, origin.facts) if same_tokenizer else None
-    )
+def _new(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Trainer]:
+    """A run of ours that never reached a checkpoint is replaced, and no other file is."""
+    folder.settings()  # Refuses a newer format.
+    if not (is_ours := bool(folder.facts)):
+        folder.check_free({})
+    request.config.check_mesh(jax.device_count(), training=True)
+    experiment = Experiment(request.config.suited_to_data())
+    if not is_ours:
+        folder.check_free(experiment.task.files(experiment.data))
+    return experiment, _fitted_trainer(experiment, {})
+
+
+def _resumed(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Trainer]:
+    saved = resume.saved_config(folder)
+    config, origin = resume.resumed_config(request, saved, folder), SavedRun(folder)
+    config.check_mesh(jax.device_count(), training=True)
+    same_tokenizer = redact(saved.data.tokenizer or "") == redact(config.data.tokenizer or "")
+    known = Known(origin.tokenizer, origin.facts) if same_tokenizer else None
+    experiment = Experiment(config, known)
     resume.check_data(folder, experiment.data.fingerprints)
-    return experiment, True
+    try:
+        choices = resume.earlier_choices(saved, config, folder)
+        return experiment, _fitted_trainer(experiment, choices)
+    except UserError:  # What suited the run before may not fit now.
+        experiment.config = resume.with_automatic_choices(request, experiment.config)
+        return experiment, _fitted_trainer(experiment, {})
 
 
-def _report(experiment: Experiment, folder: RunFolder, progress: Progress) -> Run:
-    config = experiment.config
-    merged = config.overridden({"model.lora_rank": 0})
+def _fitted_trainer(experiment: Experiment, choices: Overrides) -> Trainer:
+    config = experiment.config.overridden(choices) if choices else experiment.config
+    batches = experiment.data.batches
+    return fitting.fitted_trainer(config, experiment.task, batches, experiment.steps)
+
+
+def _report(
+    experiment: Experiment, folder: RunFolder, progress: Progress, microbatches: int
+) -> Run:
+    config, origin = experiment.config, SavedRun(folder)
+    merged = config.overridden({"model.lora_rank": 0, "train.accumulate": microbatches})
     task = type(experiment.task)(merged, experiment.task.known)
-    best = Predictor(merged, task, SavedRun(folder))
+    best = Predictor(merged, task, origin)
     valid = experiment.data.valid
-    count = min(np.clip(progress.step, *REPORTED_EXAMPLES), len(valid))
+    count = min(MAX_SCORED_EXAMPLES, len(valid))
+    log.info("Scoring %s of %s validation examples.", f"{count:,}", f"{len(valid):,}")
     examples = [valid[i * len(valid) // count] for i in range(count)]
     loss = progress.best_loss
-    if loss is None:  # It was stopped before any validation, and then shortened.
+    if loss is None or origin.loaded_step != progress.best_step:
         loss = best.mean_loss(examples)[0]
     own, samples = task.assess(best.model, best.mesh, examples, loss)
     samples += task.samples(best.model, best.mesh, examples)
-    step = progress.best_step or progress.step
-    scores = {"step": step, "examples": len(examples), "loss": loss, **own}
+    scores = {"step": origin.loaded_step, "examples": len(examples), "loss": loss, **own}
 
     def write() -> None:
         folder.write_json(SCORES, scores)

@@ -1,10 +1,13 @@
 """Files that may be local or in a bucket."""
 
 import contextlib
+import hashlib
+import io
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +17,14 @@ from fsspec.implementations.local import LocalFileSystem
 from transformer_jax.errors import UserError
 
 TEMPORARY = ".partial"
+
+
+class StorageError(UserError):
+    """A disk or a bucket refused a request, which says nothing about the file's content."""
+
+
+class DamagedFileError(UserError, ValueError):
+    """A file that this package wrote no longer holds what was written."""
 
 
 def cache_home() -> Path:
@@ -28,26 +39,37 @@ def absolute(place: str | os.PathLike[str]) -> str:
     return place if "://" in place else os.path.abspath(os.path.expanduser(place))
 
 
+def filesystem(place: str | os.PathLike[str]) -> tuple[Any, str]:
+    """fsspec's file system with no cached listings, and the path as that spells it."""
+    path = absolute(place)
+    if "://" not in path:  # fsspec would take `::` in a local name for a chain of URLs.
+        return LocalFileSystem(), LocalFileSystem._strip_protocol(path)
+    try:
+        fs, path = fsspec.core.url_to_fs(path)
+    except Exception as error:  # Each kind of bucket has errors of its own, as for credentials.
+        raise StorageError(f"Could not open {os.fspath(place)}: {error}") from None
+    fs.invalidate_cache()
+    return fs, path
+
+
 @contextlib.contextmanager
 def writing(place: str) -> Iterator[None]:
     """Turns a full disk or a missing permission into a message."""
     try:
         yield
     except OSError as error:
-        raise UserError(
+        raise StorageError(
             f"Could not write {place}: {error.strerror or error}. "
             "Free some space there or choose another place, then run the command again."
         ) from error
 
 
 class Folder:
-    """A folder in which every file appears whole or not at all."""
+    """A folder in which every file appears whole or not at all. No name is read as a pattern."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
-        try:
-            self.fs, self._root = fsspec.core.url_to_fs(absolute(place).rstrip("/"))
-        except (ValueError, ImportError) as error:
-            raise UserError(f"Could not open {os.fspath(place)}: {error}") from error
+        self.fs, root = filesystem(place)
+        self._root: str = root.rstrip("/")
         self.local = isinstance(self.fs, LocalFileSystem)
         self.place: str = self._root if self.local else absolute(place).rstrip("/")
 
@@ -63,16 +85,35 @@ class Folder:
 
     def has(self, name: str) -> bool:
         self.fs.invalidate_cache()  # Another machine may have written since the last listing.
-        return bool(self.fs.exists(self.path(name)))
+        try:
+            with self.accessing(name):
+                self.fs.info(self.path(name))  # `exists` would take any failure for "no".
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def names(self, subfolder: str) -> list[str]:
+        """What is directly in a subfolder, which may be missing."""
+        if not self.has(subfolder):
+            return []
+        with self.accessing(subfolder):
+            paths = {path.rstrip("/") for path in self.fs.ls(self.path(subfolder), detail=False)}
+        return sorted(path.rpartition("/")[2] for path in paths - {self.path(subfolder)})
 
     def read(self, name: str) -> bytes:
-        return bytes(self.fs.cat_file(self.path(name)))
+        with self.accessing(name):
+            return bytes(self.fs.cat_file(self.path(name)))
 
     def read_json(self, name: str, default: Any = None) -> Any:
         """With a default, the file may be missing."""
-        return (
-            default if default is not None and not self.has(name) else json.loads(self.read(name))
-        )
+        if default is not None and not self.has(name):
+            return default
+        try:
+            return json.loads(self.read(name))
+        except ValueError as error:
+            raise DamagedFileError(
+                f"{self / name} is damaged: it is not whole JSON ({error}). Copy it again."
+            ) from None
 
     def make(self) -> None:
         if self.local:
@@ -84,28 +125,82 @@ class Folder:
         """Opens a temporary file, which takes the name once the block ends without error."""
         self.make()
         temporary = f"{name}.{uuid.uuid4().hex[:8]}{TEMPORARY}"
-        with writing(self / name):
-            try:
-                with self.fs.open(self.path(temporary), "wb") as file:
-                    yield file
-                move = os.replace if self.local else self.fs.mv
-                move(self.path(temporary), self.path(name))
-            except BaseException:
+        try:
+            if self.local:
+                with writing(self / name):
+                    with open(self.path(temporary), "wb") as file:
+                        yield file
+                    os.replace(self.path(temporary), self.path(name))
+            else:
+                with self.accessing(name), self.fs.open(self.path(temporary), "wb") as upload:
+                    yield upload
+                with self._unless_already_there(name, lambda: self.fs.open(self.path(temporary))):
+                    self.fs.cp_file(self.path(temporary), self.path(name))
+        finally:
+            with contextlib.suppress(StorageError, NotADirectoryError):
                 self.remove(temporary)
-                raise
 
     def write(self, name: str, content: str | bytes) -> None:
+        """Many hosts may write the same content under one name at once."""
         data = content.encode() if isinstance(content, str) else content
         if self.local:
             with self.create(name) as file:
                 file.write(data)
         else:
-            with writing(self / name):
+            with self._unless_already_there(name, lambda: io.BytesIO(data)):
                 self.fs.pipe_file(self.path(name), data)  # An upload appears whole.
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, ensure_ascii=False))
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError), self.accessing(name):
             self.fs.rm_file(self.path(name))
+
+    def remove_tree(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self.accessing(name):
+            if self.local:
+                shutil.rmtree(self.path(name))
+            else:
+                for path in self.fs.find(self.path(name)):
+                    self.fs.rm_file(path)
+
+    def rename_tree(self, name: str, new_name: str) -> None:
+        old, new = self.path(name), self.path(new_name)
+        with self.accessing(name):
+            if self.local:
+                os.rename(old, new)
+                return
+            for path in self.fs.find(old):
+                self.fs.cp_file(path, new + path.removeprefix(old))
+        self.remove_tree(name)
+
+    @contextlib.contextmanager
+    def accessing(self, name: str) -> Iterator[None]:
+        """Turns a failed request into a `StorageError`. Whether a file is there is no failure."""
+        try:
+            yield
+        except (UserError, FileNotFoundError, FileExistsError, NotADirectoryError):
+            raise
+        except Exception as error:  # gcsfs's errors share no base class, and are not OSError.
+            raise StorageError(
+                f"Could not access {self / name}: {str(error) or type(error).__name__}. Check the "
+                "permissions, the free space and the connection, then run the command again."
+            ) from error
+
+    @contextlib.contextmanager
+    def _unless_already_there(self, name: str, open_content: Callable[[], Any]) -> Iterator[None]:
+        """Cloud Storage takes one write a second to a name, and refuses the other hosts' with 429.
+        Such a refusal does no harm if the file has the content by then."""
+        try:
+            with self.accessing(name):
+                yield
+        except FileNotFoundError:
+            raise StorageError(f"Could not write {self / name}. Check the bucket's name.") from None
+        except StorageError:
+            if not self.has(name):
+                raise
+            with self.accessing(name), self.fs.open(self.path(name)) as a, open_content() as b:
+                there, ours = (hashlib.file_digest(file, "sha256").digest() for file in (a, b))
+            if there != ours:
+                raise

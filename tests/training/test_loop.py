@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
 
 import transformer_jax as tj
 from tests import tiny
@@ -30,7 +32,7 @@ def test_a_moved_run_predicts_without_its_data(tmp_path, pairs_file, monkeypatch
     assert tj.load("moved here")("A dog sees the cat.") == expected
 
 
-def test_early_stopping_keeps_the_best_and_the_latest(tmp_path, pairs_file, monkeypatch):
+def test_early_stopping_keeps_the_best_and_the_last_two(tmp_path, pairs_file, monkeypatch):
     real, seen = evaluation.Scorer.__call__, []
 
     def worse_after_two(self, weights, batches):
@@ -41,7 +43,7 @@ def test_early_stopping_keeps_the_best_and_the_latest(tmp_path, pairs_file, monk
         patch.setattr(evaluation.Scorer, "__call__", worse_after_two)
         changes = {"train.eval_every": 2, "train.patience": 2, "train.checkpoint_every": 1}
         run = tiny.train("translation", tmp_path, pairs_file, changes)
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["4", "8"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["4", "7", "8"]
     assert tj.evaluate(run)["loss"] == pytest.approx(seen[1], rel=1e-5)
 
 
@@ -68,3 +70,25 @@ def test_epochs_count_passes_over_the_data(pairs_file):
     once, thrice = (tj.prepare("translation", settings | {"train.epochs": n}) for n in (1, 3))
     examples = [sum(b["segments"].max(axis=1).sum() for b in e.batches()) for e in (once, thrice)]
     assert examples == [285, 3 * 285]
+
+
+def test_the_final_scores_cover_the_whole_validation_split_up_to_a_cap(
+    tmp_path, pairs_file, monkeypatch
+):
+    changes = {"data.valid": pairs_file}
+    assert tiny.train("translation", tmp_path, pairs_file, changes).scores["examples"] == 300
+    monkeypatch.setattr("transformer_jax.run.MAX_SCORED_EXAMPLES", 7)
+    assert tiny.train("translation", tmp_path, pairs_file, changes).scores["examples"] == 7
+
+
+def test_an_event_file_has_the_framing_that_tensorboardx_writes(translation_run, tmp_path):
+    content = next(Path(translation_run).glob("tensorboard/events.*")).read_bytes()
+    writer, rest, steps = RecordWriter(str(tmp_path / "copy")), content, []
+    while rest:
+        end = 12 + int.from_bytes(rest[:8], "little")
+        writer.write(rest[12:end])
+        steps.append(Event.FromString(rest[12:end]).step)
+        rest = rest[end + 4 :]
+    writer.close()
+    assert (tmp_path / "copy").read_bytes() == content
+    assert steps == [0, 2, 4, 6, 8, 10, 12]

@@ -1,11 +1,14 @@
 """Files from the Hugging Face hub."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from transformer_jax.errors import UserError
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 def is_name(place: str) -> bool:
@@ -20,7 +23,7 @@ def fetch(
 ) -> str:
     """A local folder with a model's matching files. Once downloaded, they need no network."""
     import huggingface_hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import utils
 
     class Hidden(utils.tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -33,17 +36,41 @@ def fetch(
             allow_patterns=list(patterns),
             tqdm_class=None if bar else Hidden,
         )
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        raise UserError(
-            f"{name} is neither a path here nor a model that the Hugging Face hub will serve. "
-            "Check the spelling, or for a private model run `hf auth login`."
-        ) from None
-    except OSError:
-        raise UserError(
-            f"{name} is not a path here, it has not been downloaded before, and the Hugging Face "
-            "hub did not serve it. Check the name and the network, or give a folder."
-        ) from None
+    except Exception as error:  # The errors of its HTTP client and of Xet share no base class.
+        raise UserError(_explain(name, error)) from None
+
+
+def _explain(name: str, error: BaseException) -> str:
+    """The hub's library wraps most failures in "not found", so the first cause is what counts."""
+    from huggingface_hub import constants, errors
+
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    for cause in causes:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        if status in (401, 404) or isinstance(cause, errors.HFValidationError):
+            return (
+                f"{name} is neither a path here nor a model that the Hugging Face hub will serve. "
+                "Check the spelling, or for a private model run `hf auth login`."
+            )
+        if status == 429:
+            return (
+                f"The Hugging Face hub refused {name} after too many requests (HTTP 429). Wait a "
+                "few minutes, or run `hf auth login` for a higher limit."
+            )
+        if status:
+            advice = "Try again later" if status >= 500 else "Check your token and any proxy"
+            return f"The Hugging Face hub answered HTTP {status} for {name}. {advice}."
+        if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
+            return (
+                f"Could not store {name} in {constants.HF_HUB_CACHE}: {cause.strerror}. Free some "
+                "space there, or set HF_HOME to another folder."
+            )
+    reason = f"{type(causes[-1]).__name__}: {causes[-1]}".rstrip(".: ")
+    return (
+        f"{name} is not a path here, and could not be downloaded from the Hugging Face hub "
+        f"({reason}). Try again, or give a folder that holds the model."
+    )

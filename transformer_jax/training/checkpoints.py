@@ -1,25 +1,44 @@
-"""Checkpoints, through Orbax: written in the background, and visible only once whole.
+"""Reads a run's checkpoints, checks them, and falls back on an earlier one if one is damaged.
 
-`checkpoints/STEP` holds the state and the run's progress, which names the best step. Saving them
-as one makes it impossible for the latest and the best to disagree after a crash.
+`checkpoints/STEP` holds the state, and a record with the run's progress and each array's checksum.
+The progress names the best step, so the latest and the best cannot disagree after a crash.
 """
 
 import contextlib
 import dataclasses
+import functools
+import json
 import logging
-import sys
+import pathlib
+import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from etils import epath, epy
 
+from transformer_jax import logs
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Weights
+from transformer_jax.storage import DamagedFileError, StorageError
+from transformer_jax.training import cluster
+from transformer_jax.training.checksums import checksum
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
 
 with epy.lazy_imports():  # Running a published model does not wait for it.
     import orbax.checkpoint as ocp
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+GROUP_BYTES = 2**30
+"""Arrays are read about this many bytes at a time, which bounds the memory of checking them."""
+_OUT_OF_REACH = re.compile(
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED)"
+)
+"""TensorStore's names for failures that say nothing about the files."""
 
 
 @dataclasses.dataclass
@@ -38,167 +57,245 @@ class Progress:
     """The loss summed since the last logged row, and its weight."""
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: Any) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
-class _LatestAndBest:
-    best: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        latest = max((checkpoint.step for checkpoint in checkpoints), default=None)
-        return [checkpoint.step in (latest, self.best) for checkpoint in checkpoints]
-
-
-@dataclasses.dataclass
-class _LateWrites:
-    """After one write of a save has failed, each of the others would print a traceback."""
-
-    previous: Callable[[Any], Any]
-
-    def __call__(self, report: Any) -> None:
-        if report.object is not None or str(report.exc_value) != "Event loop is closed":
-            self.previous(report)
+def make_record(progress: Progress, arrays: Weights, fingerprints: Any) -> dict[str, Any]:
+    """The JSON that is saved beside the arrays. The fingerprints are a copy of `run.json`'s."""
+    checksums = {name: checksum(array) for name, array in arrays.items()}
+    record = dataclasses.asdict(progress) | {"checksums": checksums, "fingerprints": fingerprints}
+    return record | {"crc": _crc(record)}
 
 
-def _not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains.
-    So does asyncio, for each further write that had failed by then."""
-    error = record.exc_info[1] if record.exc_info else None
-    is_ours = "orbax" in record.pathname or str(error).partition(": ")[2].startswith(
-        "Error writing"
-    )
-    return not (isinstance(error, OSError | ValueError) and is_ours)
+def _crc(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-class Saver:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._keep = folder, _LatestAndBest()
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._keep,
-            cleanup_tmp_directories=True,
-            async_options=ocp.AsyncOptions(post_finalization_callback=folder.note_checkpoint),
-        )
-        if not isinstance(sys.unraisablehook, _LateWrites):
-            sys.unraisablehook = _LateWrites(sys.unraisablehook)
-        for library in ("absl", "asyncio"):
-            logging.getLogger(library).addFilter(_not_a_failed_write)
-        with self._reporting():
-            self._manager = ocp.CheckpointManager(folder / CHECKPOINTS, options=options)
+class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
+    """Orbax finds its files with `glob`, in which etils takes the folder's name for a pattern."""
 
-    def save(self, state: Any, progress: Progress) -> None:
-        """Returns once the arrays are copied."""
-        items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(_by_name(state)),
-            progress=ocp.args.JsonSave(dataclasses.asdict(progress)),
-        )
-        with self._reporting():
-            self._manager.wait_until_finished()
-            self._keep.best = progress.best_step
-            self._manager.save(progress.step, args=items, force=True)
+    def glob(self, pattern: str) -> Iterator["_LiteralPath"]:
+        return map(_LiteralPath, pathlib.Path(str(self)).glob(pattern))
 
-    def check(self) -> None:
-        """Raises if a save has failed in the background."""
-        with self._reporting():
-            self._manager.check_for_errors()
 
-    def close(self) -> None:
-        with self._reporting():
-            self._manager.wait_until_finished()
-            self._manager.check_for_errors()
-            self._manager.close()
+class Checkpoint:
+    """One saved step. Reading raises `DamagedFileError` unless it gives what was saved."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        folder.check_path()
+        self.folder, self.step, self.name = folder, step, f"{CHECKPOINTS}/{step}"
+        self.path: Any = (_LiteralPath if folder.local else epath.Path)(folder / self.name)
+
+    def forget_listings(self) -> None:
+        """Orbax lists a bucket through a gcsfs instance of etils's own, whose cache never expires,
+        and so misses what TensorStore, `Folder` and other hosts have written or deleted."""
+        if not self.folder.local and hasattr(backend := self.path._backend, "fs"):
+            backend.fs(self.path).invalidate_cache()
+
+    @functools.cached_property
+    def _record(self) -> tuple[Progress, dict[str, int] | None, dict[str, str] | None]:
+        """The first release wrote the progress alone."""
+        with self._reading():
+            record = self.folder.read_json(f"{self.name}/progress/metadata")
+            if "checksums" in record and record.pop("crc") != _crc(record):
+                raise ValueError("its progress does not match its checksum")
+            checksums, fingerprints = (record.pop(k, None) for k in ("checksums", "fingerprints"))
+            return Progress(**record), checksums, fingerprints
+
+    @property
+    def progress(self) -> Progress:
+        return self._record[0]
+
+    @property
+    def fingerprints(self) -> dict[str, str] | None:
+        return self._record[2]
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, jax.ShapeDtypeStruct]:
+        checksums = self._record[1]
+        with self._reading():
+            tree = ocp.PyTreeCheckpointHandler().metadata(self.path / "state").tree
+            if checksums is not None and checksums.keys() != tree.keys():
+                raise ValueError("its arrays are not those that were saved")
+            return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in tree.items()}
+
+    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        stored = self._stored.items()
+        return {name.removeprefix(prefix): x.shape for name, x in stored if name.startswith(prefix)}
+
+    def restore(
+        self, wanted: Mapping[str, Any], prefix: str = "", spare: Sequence[str] = ()
+    ) -> Weights:
+        """Each device reads its own shards, whatever mesh saved them. Only `spare` may be left."""
+        self._check_fit(wanted, self.shapes(prefix), spare)
+        restored = {}
+        for group in self._groups([prefix + name for name in wanted]):
+            targets = {name: wanted[name.removeprefix(prefix)] for name in group}
+            how = {name: ocp.ArrayRestoreArgs(sharding=x.sharding) for name, x in targets.items()}
+            with self._damaged_on_all_hosts():
+                arrays = self._read(how)
+            self._check_sums(arrays)
+            for name, target in targets.items():
+                restored[name.removeprefix(prefix)] = arrays.pop(name).astype(target.dtype)
+        return restored
+
+    def read_back(self, interrupted: Callable[[], bool]) -> bool:
+        """Checks every array on this host alone, without the devices. False if interrupted."""
+        for group in self._groups(list(self._stored)):
+            if interrupted():
+                return False
+            self._check_sums(self._read(dict.fromkeys(group, ocp.RestoreArgs(np.ndarray))))
+        return True
+
+    def _groups(self, names: Sequence[str]) -> Iterator[list[str]]:
+        group: list[str] = []
+        size = 0
+        for name in names:
+            group.append(name)
+            size += self._stored[name].size * self._stored[name].dtype.itemsize
+            if size >= GROUP_BYTES or name == names[-1]:
+                yield group
+                group, size = [], 0
+
+    def _read(self, how: dict[str, Any]) -> dict[str, Any]:
+        shapes = {name: self._stored[name] for name in how}
+        with self._reading():
+            args = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
+            return dict(ocp.PyTreeCheckpointHandler().restore(self.path / "state", args=args))
+
+    def _check_sums(self, arrays: Mapping[str, Any]) -> None:
+        if (checksums := self._record[1]) is not None:
+            for name, array in arrays.items():
+                if checksum(array) != checksums[name]:
+                    raise self._damaged(f"{name} does not match its checksum")
+
+    def _check_fit(
+        self, wanted: Mapping[str, Any], have: Mapping[str, Any], spare: Sequence[str]
+    ) -> None:
+        need = {name: have[name] for name in spare} | {name: x.shape for name, x in wanted.items()}
+        if "step" in need and "step" not in have:
+            raise UserError(
+                f"{self.folder} holds weights without an optimizer's state, so it cannot resume. "
+                f"Start from it with model.pretrained={self.folder} and another --out."
+            )
+        if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
+            advice = (
+                "Train it for this task first"
+                if wrong[0].startswith("head.")
+                else "Undo any edit of config.yaml, and check model.context"
+            )
+            raise UserError(
+                f"The checkpoint in {self.folder} does not fit the model: {wrong[0]} is "
+                f"{have.get(wrong[0], 'missing')} in the checkpoint and "
+                f"{need.get(wrong[0], 'unexpected')} in the model. {advice}."
+            )
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _damaged_on_all_hosts(self) -> Iterator[None]:
+        """A host reads only its own shards, but all must fall back together."""
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = str(error).split(" [")[0].rpartition('": ')[2]
-            raise UserError(
-                f"Could not save a checkpoint in {self._folder}: {cause}. Earlier checkpoints are "
-                "unharmed. Free some space there, then run the same command to resume."
-            ) from error
+        except DamagedFileError:
+            cluster.on_any_host(True)
+            raise
+        if cluster.on_any_host(False):
+            raise self._damaged("another host could not read its shards")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        self.forget_listings()
+        try:
+            with logs.root_logger_preserved():
+                yield
+        except (StorageError, MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax wraps a failed read in the bare class.
+            cause = error.__cause__ or error
+            if isinstance(cause, jax.errors.JaxRuntimeError | MemoryError):
+                raise cause from None
+            reason = str(cause).split(" [")[0][:200]
+            is_request = isinstance(cause, PermissionError | ConnectionError | TimeoutError)
+            is_request |= type(cause).__module__.startswith(("gcsfs", "google", "aiohttp"))
+            if is_request or _OUT_OF_REACH.search(reason):
+                raise StorageError(
+                    f"Could not read {self.path}: {reason}. Check the permissions and the "
+                    "connection, then run the command again."
+                ) from error
+            raise self._damaged(reason) from error
+
+    def _damaged(self, reason: str) -> DamagedFileError:
+        return DamagedFileError(f"The checkpoint {self.path} is missing or damaged ({reason}).")
 
 
-def latest_progress(folder: RunFolder) -> Progress | None:
-    """None for a run that has not yet saved."""
-    steps = []
-    if folder.has(CHECKPOINTS):
-        names = ocp.step.standard_name_format()
-        steps = [found.step for found in names.find_all(folder / CHECKPOINTS)]
-    if not steps:
-        if folder.has_saved:
-            raise UserError(
-                f"The checkpoints of {folder} are missing. Put its {CHECKPOINTS} folder back, "
-                "or train into a new folder."
-            )
-        return None
-    with _reading(folder, max(steps)):
-        return Progress(**folder.read_json(f"{CHECKPOINTS}/{max(steps)}/progress/metadata"))
+def finished_steps(folder: RunFolder) -> list[int]:
+    """Newest first. On a disk a whole checkpoint is renamed, and on a bucket it gets a mark."""
+    steps = [int(name) for name in folder.names(CHECKPOINTS) if re.fullmatch(r"[1-9][0-9]*", name)]
+    return [
+        step
+        for step in sorted(steps, reverse=True)
+        if folder.local or folder.has(f"{CHECKPOINTS}/{step}/commit_success.txt")
+    ]
+
+
+def saved_steps(folder: RunFolder) -> list[int]:
+    """As `finished_steps`, but an error for a run that has lost its checkpoints."""
+    steps = finished_steps(folder)
+    if not steps and folder.has_saved:
+        raise UserError(
+            f"The checkpoints of {folder} are missing. Put its {CHECKPOINTS} folder back, "
+            "or train into a new folder."
+        )
+    return steps
+
+
+def readable(folder: RunFolder) -> Iterator[Checkpoint]:
+    """The checkpoints whose records are sound, newest first."""
+    for step in saved_steps(folder):
+        checkpoint = Checkpoint(folder, step)
+        with contextlib.suppress(DamagedFileError):
+            if checkpoint.progress.step == step:
+                yield checkpoint
 
 
 def restore_state(folder: RunFolder, step: int, abstract: Any) -> Any:
-    wanted = _by_name(abstract)
-    found = restore(folder, step, wanted)
+    wanted = by_name(abstract)
+    found = Checkpoint(folder, step).restore(wanted)
     return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
 
 
-def best(folder: RunFolder, averaged: bool) -> tuple[int, str]:
-    """The step and the prefix of the best weights. Before any validation, those are the latest."""
-    if (progress := latest_progress(folder)) is None:
-        raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
-    return progress.best_step or progress.step, "average." if averaged else "weights."
-
-
-def stored_shapes(folder: RunFolder, step: int, prefix: str) -> dict[str, tuple[int, ...]]:
-    with _reading(folder, step):
-        place = epath.Path(folder / f"{CHECKPOINTS}/{step}/state")
-        stored = ocp.PyTreeCheckpointHandler().metadata(place).tree
-    return {
-        n.removeprefix(prefix): tuple(x.shape) for n, x in stored.items() if n.startswith(prefix)
-    }
-
-
-def restore(
-    folder: RunFolder,
-    step: int,
-    wanted: Mapping[str, Any],
-    prefix: str = "",
-    spare: Sequence[str] = (),
-) -> Weights:
-    """Each device reads its own shards, whatever mesh saved them. Only `spare` may be left over."""
-    have = stored_shapes(folder, step, prefix)
-    need = {name: have[name] for name in spare} | {name: x.shape for name, x in wanted.items()}
-    if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
-        advice = (
-            "Train it for this task first"
-            if wrong[0].startswith("head.")
-            else "Undo any edit of config.yaml, and check model.context"
-        )
-        raise UserError(
-            f"The checkpoint in {folder} does not fit the model: {wrong[0]} is "
-            f"{have.get(wrong[0], 'missing')} in the checkpoint and "
-            f"{need.get(wrong[0], 'unexpected')} in the model. {advice}."
-        )
-    named = {prefix + name: x for name, x in wanted.items()}
-    how = ocp.checkpoint_utils.construct_restore_args(named)
-    args = ocp.args.Composite(
-        state=ocp.args.PyTreeRestore(named, restore_args=how, partial_restore=True)
+def restore_newest(folder: RunFolder, abstract: Any) -> tuple[Any, Progress] | None:
+    """The state and progress of the newest sound checkpoint, or None if the run has not saved."""
+    if not (steps := saved_steps(folder)):
+        return None
+    return _first_sound(
+        folder, steps, lambda x: (restore_state(folder, x.step, abstract), x.progress)
     )
-    with _reading(folder, step), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-        found = reader.restore(folder / f"{CHECKPOINTS}/{step}", args=args)["state"]
-    return {name: found[prefix + name] for name in wanted}
 
 
-@contextlib.contextmanager
-def _reading(folder: RunFolder, step: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax wraps a failed read in the bare class.
-        raise UserError(
-            f"The checkpoint {folder / CHECKPOINTS}/{step} is missing or damaged "
-            f"({str(error)[:200]}). Copy the whole run folder again."
-        ) from error
+def read_best(folder: RunFolder, read: Callable[[Checkpoint], T]) -> T:
+    """Reads the best checkpoint. Before any validation, that is the latest."""
+    if not (steps := saved_steps(folder)):
+        raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
+    sound = {checkpoint.step: checkpoint.progress for checkpoint in readable(folder)}
+    # A newer checkpoint without a record may have been the best, so its loss is reported too.
+    unknown = [step for step in steps if step > max(sound, default=0)]
+    best = [progress.best_step or step for step, progress in sound.items()]
+    return _first_sound(folder, list(dict.fromkeys([*unknown, *best, *steps])), read)
+
+
+def _first_sound(folder: RunFolder, steps: Sequence[int], read: Callable[[Checkpoint], T]) -> T:
+    damage: list[str] = []
+    for step in steps:
+        try:
+            result = read(Checkpoint(folder, step))
+        except DamagedFileError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            log.warning("%s Step %d is used instead.", " ".join(damage), step)
+        return result
+    raise UserError(f"{damage[0]} The run has no sound one. Copy the whole run folder again.")

@@ -71,6 +71,13 @@ def on_first_host(action: Callable[[], Any]) -> None:
         raise UserError("The first host has stopped. Its log has the reason.")
 
 
+def on_any_host(condition: bool) -> bool:
+    """The same answer on every host. All must ask."""
+    if jax.process_count() == 1:
+        return condition
+    return bool(multihost_utils.process_allgather(np.int32(condition)).any())
+
+
 class Vote:
     """The largest of the hosts' numbers, the same on each, without stalling the devices.
 

@@ -39,8 +39,8 @@ class TrainConfig(Settings):
     """By default, ten times in a run, but no more often than 100 steps nor less than 2,000."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints, beside those by the clock."""
-    checkpoint_minutes: Positive = 3.0
-    """The most time between checkpoints."""
+    checkpoint_minutes: Positive | None = None
+    """The most time between checkpoints. By default from 3 to 60, as a save's cost allows."""
     profile_step: Count | None = None
     """Records a profiler trace of five steps, starting with this one."""
     peak_teraflops: Positive | None = None

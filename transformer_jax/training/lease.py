@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import Folder, writing
+from transformer_jax.storage import Folder, StorageError
 
 NAME = "lease.json"
 BEAT_SECONDS = 2.0
@@ -49,35 +49,41 @@ class Lease:
             if self._lives(other) or self._read() != other:
                 raise self._taken()
             self._folder.remove(NAME)
-        with writing(self._folder.place):
-            try:
-                with self._folder.fs.open(self._folder.path(NAME), "xb") as file:
-                    file.write(json.dumps(self._holder).encode())
-            except FileExistsError:
-                raise self._taken() from None
-            except OSError:
-                self._folder.remove(NAME)
-                raise
+        try:
+            path = self._folder.path(NAME)
+            with self._folder.accessing(NAME), self._folder.fs.open(path, "xb") as file:
+                file.write(json.dumps(self._holder).encode())
+        except FileExistsError:
+            raise self._taken() from None
+        except FileNotFoundError:
+            raise StorageError(f"Could not write in {self._folder}. Check the path.") from None
+        except StorageError:
+            self._folder.remove(NAME)
+            raise
         self._heart.start()
 
     def check(self) -> None:
         """Raises if another trainer has taken over, as one may after this machine has slept."""
-        if (holder := self._read()) and holder.get("token") != self._holder["token"]:
-            raise self._taken()
+        with contextlib.suppress(StorageError):  # One failed request does not end a run.
+            self._confirm()
 
     def release(self) -> None:
         if self._heart.ident is not None:
             self._released.set()
             self._heart.join()
             with contextlib.suppress(UserError):
-                self.check()
+                self._confirm()
                 self._folder.remove(NAME)
+
+    def _confirm(self) -> None:
+        if (holder := self._read()) and holder.get("token") != self._holder["token"]:
+            raise self._taken()
 
     def _beat(self) -> None:
         while not self._released.wait(BEAT_SECONDS):
-            # The trainer's own checks and writes report these errors.
-            with contextlib.suppress(UserError, OSError):
-                self.check()
+            # The next beat tries again, and the trainer's own writes report a lasting failure.
+            with contextlib.suppress(UserError):
+                self._confirm()
                 self._folder.write_json(NAME, self._holder | {"beat": time.time()})
 
     def _read(self) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -16,13 +17,14 @@ from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
-from transformer_jax.training.checkpoints import Progress, Saver
+from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.evaluation import Scorer, feed
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog, Row
 from transformer_jax.training.progress import ProgressBar
 from transformer_jax.training.run_folder import EVENTS, RunFolder
+from transformer_jax.training.saver import Saver
 from transformer_jax.training.step import Result, State, Trainer
 
 log = logging.getLogger(__name__)
@@ -30,8 +32,18 @@ log = logging.getLogger(__name__)
 PROFILED_STEPS = 5
 
 
+@contextlib.contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(f"A device ran out of memory. {memory.ADVICE}") from error
+
+
 class Loop:
-    """Trains from a folder's latest checkpoint, or from the start if it has none."""
+    """Trains from a folder's newest sound checkpoint, or from the start if it has none."""
 
     def __init__(
         self, trainer: Trainer, train: Batches, valid: Batches, folder: RunFolder, lease: Lease
@@ -40,10 +52,7 @@ class Loop:
         self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
         self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
         self.scorer = Scorer(trainer.task, trainer.blueprint, self.mesh, self.config.microbatches)
-        self.progress = checkpoints.latest_progress(folder) or Progress()
-        if trainer.steps > self.progress.steps:
-            self.progress.stale = 0  # A longer run gets its patience back.
-        self.progress.steps = trainer.steps
+        self.progress = Progress()
         self._compiled: dict[Any, Any] = {}
         self._unread: deque[tuple[Result, float]] = deque()
 
@@ -54,17 +63,15 @@ class Loop:
 
     def run(self, given: Weights) -> Progress:
         """`given` has the weights that do not start at random."""
+        with _explaining_out_of_memory():
+            self._restore_or_start(given)
         if self.finished:
             log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
             return self.progress
         with signals.StopRequests() as requests, contextlib.ExitStack() as cleanup:
-            self._open(cleanup, given)
-            try:
+            self._open(cleanup)
+            with _explaining_out_of_memory():
                 stop = self._train(requests)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                raise UserError(f"A device ran out of memory. {memory.ADVICE}") from error
         if stop:
             log.warning("Saved step %d and stopped. The same command resumes.", self.progress.step)
             signals.stop_as(stop)
@@ -72,15 +79,20 @@ class Loop:
             log.info("Stopped early: no new best in %d validations.", self.progress.stale)
         return self.progress
 
-    def _open(self, cleanup: contextlib.ExitStack, given: Weights) -> None:
-        step = self.progress.step
-        if step:
-            log.info("Resuming from step %d.", step)
-            state = checkpoints.restore_state(self.folder, step, self.trainer.abstract_state)
+    def _restore_or_start(self, given: Weights) -> None:
+        self.state: State
+        if restored := checkpoints.restore_newest(self.folder, self.trainer.abstract_state):
+            self.state, self.progress = restored
         else:
-            state = self.trainer.initial_state(given)
-        self.state: State = state
-        self.saver = cleanup.enter_context(contextlib.closing(Saver(self.folder)))
+            self.state = self.trainer.initial_state(given)
+        if self.trainer.steps > self.progress.steps:
+            self.progress.stale = 0  # A longer run gets its patience back.
+        self.progress.steps = self.trainer.steps
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        if step := self.progress.step:
+            log.info("Resuming from step %d.", step)
+        self.saver = cleanup.enter_context(Saver(self.folder, self.progress))
         self.outputs: tuple[MetricsLog, ProgressBar] | None = None
         if cluster.is_first_host():
             self.outputs = (
@@ -102,13 +114,16 @@ class Loop:
                 batch = next(batches)
             self._step(batch)
 
-            if overdue := time.monotonic() - saved_at > 60 * config.checkpoint_minutes:
+            seconds = 60 * (config.checkpoint_minutes or 0) or self.saver.interval
+            if overdue := time.monotonic() - saved_at > seconds:
                 saved_at = time.monotonic()
             stop, save = vote([requests.received, overdue])
             validate = self._due(config.validation_interval(steps)) or progress.step == steps
             if validate or self._due(config.log_every):
                 self._log(validate)
             is_best = progress.best_step == progress.step
+            if stop:
+                self.saver.hurry()
             if stop or save or is_best or self.finished or self._due(config.checkpoint_every):
                 self._save()
                 saved_at = time.monotonic()

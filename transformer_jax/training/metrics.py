@@ -1,11 +1,16 @@
 """`metrics.jsonl`, and the same rows as TensorBoard events."""
 
+import contextlib
 import json
+import logging
+import struct
 import time
 from typing import Any
 
-from transformer_jax.storage import Folder, writing
+from transformer_jax.storage import Folder, StorageError, writing
 from transformer_jax.training.run_folder import EVENTS, METRICS, RunFolder
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 UPLOAD_SECONDS = 60
@@ -13,58 +18,76 @@ UPLOAD_SECONDS = 60
 
 
 def read_rows(folder: Folder) -> list[Row]:
-    """A last line without its line feed was cut short by a crash."""
-    lines = folder.read(METRICS).split(b"\n")[:-1] if folder.has(METRICS) else []
-    return [json.loads(line) for line in lines if line.strip()]
+    """Leaves out any line that a crash has cut short or filled with zeros."""
+    rows = []
+    for line in folder.read(METRICS).split(b"\n") if folder.has(METRICS) else []:
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
 
 
-def _lines(rows: list[Row]) -> str:
-    return "".join(json.dumps(row) + "\n" for row in rows)
+def _event(row: Row | None) -> bytes:
+    """A row as one TFRecord of an event file, or without a row, the record that opens the file."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(wall_time=time.time())
+    if row is None:
+        event.file_version = "brain.Event:2"
+    else:
+        event.step = row["step"]
+        for name in row.keys() - {"step"}:
+            event.summary.value.add(tag=name, simple_value=row[name])
+    data = event.SerializeToString()
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
 class MetricsLog:
     """Starts from the rows up to `step`: any later ones are about to be trained again."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-
-        self._folder = folder
-        self._rows = [row for row in read_rows(folder) if row["step"] <= step]
-        folder.write(METRICS, _lines(self._rows))
-        with writing(folder / EVENTS):
-            for old in folder.fs.glob(folder.path(f"{EVENTS}/events.*")):
-                folder.fs.rm_file(old)
-            Folder(folder / EVENTS).make()
-            self._events = EventsWriter(folder / f"{EVENTS}/events")
-            for row in self._rows:
-                self._write_event(row)
-        self._flushed = time.monotonic()
+        self._folder, self._events = folder, f"{EVENTS}/events.out.tfevents.{int(time.time())}.run"
+        self._contents = {METRICS: bytearray(), self._events: bytearray(_event(None))}
+        for row in read_rows(folder):
+            if row["step"] <= step:
+                self._record(row)
+        for name in folder.names(EVENTS):
+            if name.startswith("events.out.tfevents."):
+                folder.remove(f"{EVENTS}/{name}")
+        Folder(folder / EVENTS).make()
+        self._write_all()
 
     def add(self, row: Row) -> None:
-        self._rows.append(row)
-        with writing(self._folder / METRICS):
-            self._write_event(row)
-            if self._folder.local:
-                with open(self._folder / METRICS, "a", encoding="utf-8") as file:
-                    file.write(_lines([row]))
-        if self._folder.local or time.monotonic() - self._flushed > UPLOAD_SECONDS:
+        added = self._record(row)
+        if self._folder.local:
+            for name, data in added.items():
+                with writing(self._folder / name), open(self._folder / name, "ab") as file:
+                    file.write(data)
+        elif time.monotonic() - self._uploaded > UPLOAD_SECONDS:
             self.flush()
 
     def flush(self) -> None:
+        """A failed upload does not end the run, since the next one has all the rows."""
         if not self._folder.local:
-            self._folder.write(METRICS, _lines(self._rows))
-        with writing(self._folder / EVENTS):
-            self._events.flush()
-        self._flushed = time.monotonic()
+            try:
+                self._write_all()
+            except StorageError as error:
+                log.warning("The metrics will be uploaded later. %s", error)
 
     def close(self) -> None:
-        with writing(self._folder / EVENTS):
-            self._events.close()
+        if self._unsent and not self._folder.local:
+            self._write_all()
 
-    def _write_event(self, row: Row) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+    def _record(self, row: Row) -> dict[str, bytes]:
+        added = {METRICS: f"{json.dumps(row)}\n".encode(), self._events: _event(row)}
+        for name, data in added.items():
+            self._contents[name] += data
+        self._unsent = True
+        return added
 
-        event = Event(wall_time=time.time(), step=row["step"])
-        for name in row.keys() - {"step"}:
-            event.summary.value.add(tag=name, simple_value=row[name])
-        self._events.write_event(event)
+    def _write_all(self) -> None:
+        self._uploaded = time.monotonic()
+        for name, content in self._contents.items():
+            self._folder.write(name, bytes(content))
+        self._unsent = False

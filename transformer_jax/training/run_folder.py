@@ -1,12 +1,13 @@
 """A run's folder: its names, its format version, and the files that describe it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import Folder
+from transformer_jax.storage import DamagedFileError, Folder
 from transformer_jax.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
@@ -31,13 +32,27 @@ class RunFolder(Folder):
         if not isinstance(settings, dict) or "format_version" not in settings:
             return None
         check_version(settings.pop("format_version"), self.place)
+        if not {"task", "data", "model", "train", "optimizer"} <= settings.keys():
+            raise DamagedFileError(f"{self / CONFIG} is cut short. Copy it again.")
         return settings
+
+    def check_path(self) -> None:
+        """Refuses a path at which Orbax would read or write other files than those named."""
+        if not (self.local or self.place.startswith("gs://")):
+            raise UserError(f"A run cannot be kept at {self}. Choose a local folder or gs://.")
+        reserved = ["\\"] if self.local else ["\\", "::", *"*?[]#"]
+        found = [part for part in reserved if part in self.place]
+        if self.local and os.fsencode(self.place).decode(errors="replace") != self.place:
+            found.append("a byte that is not UTF-8")
+        if found:
+            raise UserError(
+                f"Checkpoints cannot be kept at {self}, since its path has {found[0]} in it. "
+                "Choose another folder, or rename this one."
+            )
 
     def check_free(self, names: Mapping[str, str]) -> None:
         """A new run may share a folder with other files, but overwrites none."""
-        if not (self.local or self.place.startswith("gs://")):
-            raise UserError(f"A run cannot be kept at {self}. Choose a local folder or gs://.")
-        if self.fs.isfile(self.place):
+        if self.local and os.path.isfile(self.place):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
         for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, *names):
             if self.has(name):
@@ -48,19 +63,27 @@ class RunFolder(Folder):
         self.write(CONFIG, yaml.safe_dump(versioned, sort_keys=False, allow_unicode=True))
 
     def begin(
-        self, settings: Mapping[str, Any], files: Mapping[str, str], fingerprints: Mapping[str, str]
+        self, settings: Mapping[str, Any], files: Mapping[str, str], facts: Mapping[str, Any]
     ) -> None:
-        """The config comes first, so that the folder is known as ours if the rest is cut short."""
+        """`run.json` comes first, so that the folder is known as ours if the rest is cut short."""
         if self.has_saved:
             raise UserError(f"Another trainer has just made a run in {self}. Choose another --out.")
+        self.write_json(FACTS, {**facts, "saved": False})
         self.write_settings(settings)
         for name, content in files.items():
             self.write(name, content)
-        self.write_json(FACTS, {"fingerprints": fingerprints, "saved": False})
 
     @property
     def facts(self) -> dict[str, Any]:
-        return dict(self.read_json(FACTS)) if self.has(FACTS) else {}
+        """What `run.json` holds, or nothing if it is missing, damaged or another program's."""
+        try:
+            facts = self.read_json(FACTS, {})
+        except DamagedFileError:
+            return {}
+        return facts if isinstance(facts, dict) and "fingerprints" in facts else {}
+
+    def update_facts(self, **changes: Any) -> None:
+        self.write_json(FACTS, self.facts | changes)
 
     @property
     def has_saved(self) -> bool:
@@ -69,4 +92,4 @@ class RunFolder(Folder):
 
     def note_checkpoint(self) -> None:
         if not self.has_saved:
-            self.write_json(FACTS, self.facts | {"saved": True})
+            self.update_facts(saved=True)

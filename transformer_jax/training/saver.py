@@ -1,0 +1,150 @@
+"""Writes checkpoints in the background, and deletes old ones only once a newer one reads back."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from etils import epy
+
+from transformer_jax.errors import UserError
+from transformer_jax.storage import DamagedFileError, StorageError
+from transformer_jax.training import checkpoints, cluster
+from transformer_jax.training.checkpoints import Checkpoint, Progress
+from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
+
+with epy.lazy_imports():
+    import orbax.checkpoint as ocp
+
+MIN_INTERVAL, MAX_INTERVAL = 180.0, 3600.0
+PAUSED_SHARE = 0.02
+"""Of a run's time, what the devices may spend waiting for saves."""
+BUSY_SHARE = 0.25
+"""Of a run's time, what may have a save going on in the background."""
+BUCKET_BYTES_PER_HOUR = 100e9
+"""Cloud Storage bills a deleted object for seven more days, so each byte written has a cost."""
+
+
+def checkpoint_interval(paused: float, busy: float, bucket_bytes: int) -> float:
+    """The seconds between checkpoints, from the seconds and the bytes that one takes."""
+    by_bytes = 3600 * bucket_bytes / BUCKET_BYTES_PER_HOUR
+    return min(max(MIN_INTERVAL, paused / PAUSED_SHARE, busy / BUSY_SHARE, by_bytes), MAX_INTERVAL)
+
+
+class Saver:
+    """Keeps the latest checkpoint, the one before it, and the best that each of the two names.
+
+    Google Drive can lose a file after it has been read back, which is why the one before stays.
+    """
+
+    def __init__(self, folder: RunFolder, start: Progress) -> None:
+        """`start` is the progress that the run goes on from."""
+        self._folder, self._sound = folder, dataclasses.replace(start)
+        self._fingerprints = folder.facts.get("fingerprints")
+        self.interval = MIN_INTERVAL
+        """The seconds between checkpoints that the cost of the last one calls for."""
+        cluster.on_first_host(self._clear_the_way)
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._background = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._hurried = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type:
+            self.hurry()
+        with self._background:
+            self._wait()
+        with self._reporting():
+            self._checkpointer.close()
+
+    def save(self, state: Any, progress: Progress) -> None:
+        """Returns once the arrays are copied."""
+        self._wait()
+        began, arrays = time.monotonic(), checkpoints.by_name(state)
+        checkpoint = Checkpoint(self._folder, progress.step)
+        record = checkpoints.make_record(progress, arrays, self._fingerprints)
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(record)
+        )
+        with self._reporting():
+            checkpoint.forget_listings()
+            self._checkpointer.save(checkpoint.path, args=items)
+        paused = time.monotonic() - began
+        billed = 0 if self._folder.local else sum(array.nbytes for array in arrays.values())
+
+        def finish() -> None:
+            with self._reporting():
+                self._checkpointer.wait_until_finished()
+            if cluster.is_first_host():
+                self._folder.note_checkpoint()
+                self._replace_older(checkpoint)
+            self.interval = checkpoint_interval(paused, time.monotonic() - began, billed)
+
+        self._pending = self._background.submit(finish)
+
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        if self._pending and self._pending.done():
+            self._wait()
+
+    def hurry(self) -> None:
+        """The process must stop soon. From now on nothing is read back, and so nothing deleted."""
+        self._hurried.set()
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _clear_the_way(self) -> None:
+        """Removes what a crash left half written, and sets aside the steps that did not load."""
+        folder = self._folder
+        finished = checkpoints.finished_steps(folder)
+        for name in folder.names(CHECKPOINTS):
+            step, _, suffix = name.partition(".")
+            if not step.isdecimal():
+                continue
+            unmarked = not (folder.local or suffix or int(step) in finished)
+            if unmarked or suffix.startswith("orbax-checkpoint-tmp"):
+                folder.remove_tree(f"{CHECKPOINTS}/{name}")
+            elif not suffix and int(step) > self._sound.step:
+                aside = f"damaged-{name}-{uuid.uuid4().hex[:4]}"
+                folder.rename_tree(f"{CHECKPOINTS}/{name}", f"{CHECKPOINTS}/{aside}")
+
+    def _replace_older(self, checkpoint: Checkpoint) -> None:
+        # If a request fails here, the next save deletes what this one has left.
+        with contextlib.suppress(StorageError):
+            try:
+                if not checkpoint.read_back(self._hurried.is_set):
+                    return
+            except DamagedFileError as error:
+                raise UserError(
+                    f"{error} It has just been written, so check that storage. Earlier "
+                    "checkpoints are unharmed, and the same command resumes from them."
+                ) from error
+            before, self._sound = self._sound, checkpoint.progress
+            kept = {self._sound.step, self._sound.best_step, before.step, before.best_step}
+            for step in set(checkpoints.finished_steps(self._folder)) - kept:
+                self._folder.remove_tree(f"{CHECKPOINTS}/{step}")
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # TensorStore reports a full disk as a ValueError, and a bucket has classes of its own.
+            if self._folder.local and not isinstance(error, OSError | ValueError):
+                raise
+            cause = str(error).split(" [")[0].rpartition('": ')[2]
+            advice = "Free some space there" if self._folder.local else "Check the bucket"
+            raise UserError(
+                f"Could not save a checkpoint in {self._folder}: {cause}. Earlier checkpoints are "
+                f"unharmed. {advice}, then run the same command to resume."
+            ) from error
