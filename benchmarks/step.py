@@ -1,4 +1,4 @@
-"""A preset's training step on full rows, compiled and ready to be timed."""
+"""A preset's training step on full rows of random tokens, ready to be timed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,30 +7,50 @@ import jax
 import numpy as np
 
 import transformer_jax as tj
-from transformer_jax import planning, process
-from transformer_jax.fitting import make_trainer
+from transformer_jax import devices, process
+from transformer_jax.fitting import Fitter
+from transformer_jax.tasks.base import find_task
 
 
 class Step:
-    def __init__(self, preset: str, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, preset: str, settings: Mapping[str, Any], document_tokens: int | None = None
+    ) -> None:
+        """Rows are packed with documents of a mean length, or else each holds one."""
         process.keep_memory()
-        config = tj.load_config(preset, settings)
+        config, random = tj.load_config(preset, settings), np.random.default_rng(0)
+        task, shapes = find_task(config.task).sketch(config, config.train.batch)
+        work, (rows, length) = task.work(shapes), shapes["inputs"].shape
         compute = config.how_to_compute(training=True)
-        sketched, shapes = planning.sketch(config, 1, compute)
-        self.trainer = make_trainer(config, sketched.task, 100, tj.make_mesh(), compute)
-        self.batch = {name: jax.device_put(np.ones(x.shape, x.dtype)) for name, x in shapes.items()}
-        chance, vocabulary = np.random.default_rng(0), sketched.task.work(shapes).outputs
-        for name in shapes.keys() & {"source", "inputs", "targets"}:
-            self.batch[name] += chance.integers(vocabulary - 1, size=shapes[name].shape)
-        self.state = self.trainer.initial_state()
-        self.flops = len(self.batch["inputs"]) * sketched.task.work(shapes).flops()
-        self.precision = compute.dtype.__name__
+        fitter = Fitter(config, task, compute, work, rows, 1, devices.running_memory())
+        self.fit = fitter.best()
+        self.trainer = fitter.trainer(self.fit, 100, tj.make_mesh(devices=jax.devices()[:1]))
 
-    def __call__(self) -> None:
+        batch = {"weights": np.ones((rows, length), np.float32)}
+        for name in shapes.keys() & {"source", "inputs", "targets"}:
+            batch[name] = random.integers(1, work.outputs, (rows, length), np.int32)
+        if document_tokens or "source" in shapes:
+            begins = random.random((rows, length)) < 1 / (document_tokens or np.inf)
+            segments = 1 + np.cumsum(begins, axis=1, dtype=np.int32)
+            batch |= dict.fromkeys(shapes.keys() & {"segments", "source_segments"}, segments)
+        self.batch, self.state = jax.device_put(batch), None
+        self.tokens, self.flops = rows * length, rows * work.flops()
+        self.precision, self.program = compute.dtype.__name__, None
+
+    def compile(self) -> Any:
+        if self.program is None:
+            lowered = self.trainer.step.lower(self.trainer.abstract_state, self.batch)
+            self.program = lowered.compile()
+        return self.program
+
+    def __call__(self, steps: int = 1) -> None:
         """The first call compiles."""
-        self.state, _ = jax.block_until_ready(self.trainer.step(self.state, self.batch))
+        program, self.state = self.compile(), self.state or self.trainer.initial_state()
+        for _ in range(steps):
+            self.state, result = program(self.state, self.batch)
+        assert result.sound
 
     def bytes(self) -> int:
         """The memory that XLA gives the step."""
-        memory = self.trainer.step.lower(self.state, self.batch).compile().memory_analysis()
+        memory = self.compile().memory_analysis()
         return memory.temp_size_in_bytes + memory.argument_size_in_bytes

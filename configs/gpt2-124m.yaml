@@ -17,7 +17,6 @@ model:
 train:
   steps: 20000
   batch_size: 512
-  accumulate: 8  # Suits 8 devices. On one, 32; on 64, 1.
   patience: 0
 optimizer:
   learning_rate: 6.0e-4

@@ -17,7 +17,6 @@ model:
 train:
   steps: 50000
   batch_size: 256
-  accumulate: 4  # Suits 8 devices, with mesh.fsdp=8.
   patience: 0
 optimizer:
   learning_rate: 4.0e-4
@@ -26,9 +25,6 @@ optimizer:
   schedule: cosine
   warmup: 2000
   floor: 0.1
-compute:
-  scan: true
-  remat: true
 decode:
   temperature: 0.8
   top_k: 40

@@ -1,4 +1,4 @@
-# Llama 2's 7-billion shape, trained from scratch: add data.train, and mesh.fsdp of 16 or more.
+# Llama 2's 7-billion shape, trained from scratch: add data.train. It needs several devices.
 extends: llama-1b
 model:
   layers: 32
@@ -10,6 +10,7 @@ model:
 train:
   steps: 250000
   batch_size: 256
-  accumulate: 2  # Suits 64 devices.
 optimizer:
   learning_rate: 3.0e-4
+compute:
+  scan: true

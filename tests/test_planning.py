@@ -1,11 +1,8 @@
 import jax
-import jax.numpy as jnp
 import pytest
 
 import transformer_jax as tj
-from transformer_jax import planning, presets
-from transformer_jax.hardware import Compute
-from transformer_jax.layers import kernels
+from transformer_jax import devices, planning, presets
 
 
 @pytest.mark.parametrize(("preset", "d"), [("transformer-base", 512), ("transformer-big", 1024)])
@@ -22,13 +19,9 @@ def test_the_papers_parameter_counts_follow_the_formula(preset, d):
 )
 def test_large_presets_have_the_published_sizes_and_get_the_fused_kernels(preset, published):
     assert tj.plan(preset)["parameters"] == published
-    model = tj.load_config(preset).model
-    assert not model.attention_dropout
-    for target, name in kernels.FUSED.items():
-        packed = tj.segment_mask(jnp.ones((1, model.context)), causal=True)
-        scoring = kernels.Scoring(1, packed, compute=Compute(jnp.bfloat16, target=target))
-        shape = 1, model.context, model.heads, model.depth
-        assert kernels.choose(shape, model.context, scoring) == (name, "")
+    for device, kernel in (("h100-pcie", "cudnn"), ("v5p", "splash")):
+        plan = tj.plan(preset, {"model.layers": 1}, device=device)
+        assert plan["attention_kernel"] == kernel
 
 
 @pytest.mark.parametrize("preset", presets.summaries())
@@ -46,9 +39,14 @@ def test_a_plan_shares_the_state_among_the_devices():
 
 @pytest.mark.parametrize("preset", ["translation", "language-model"])
 def test_flops_agree_with_the_compilers_count(preset):
-    settings = {"model.width": 512, "model.layers": 1, "data.vocabulary": 1000}
+    settings = {
+        "model.width": 512,
+        "model.layers": 1,
+        "data.vocabulary": 1000,
+        "precision": "float32",
+    }
     config = tj.load_config(preset, settings)
-    trainer, batch = planning.sketch(config, 1, Compute())
+    *_, trainer, batch = planning.sketch(config, devices.CPU, 1)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
     gradient = jax.jit(jax.grad(lambda model, batch: trainer.task.loss(model, batch).objective))
     counted = gradient.lower(trainer.blueprint.abstract, batch).cost_analysis()["flops"]
@@ -57,7 +55,7 @@ def test_flops_agree_with_the_compilers_count(preset):
 
 def test_the_llama_7b_step_lowers_for_64_tpus_with_the_splash_kernel():
     config = tj.load_config("llama-7b", {"mesh.fsdp": 32, "mesh.tensor": 2})
-    trainer, batch = planning.sketch(config, 64, Compute(jnp.bfloat16, "auto", True, True, "tpu"))
+    *_, trainer, batch = planning.sketch(config, devices.by_name("v5e"), 64)
     exported = jax.export.export(trainer.step, platforms=["tpu"])(trainer.abstract_state, batch)
     program = exported.mlir_module()
     assert exported.nr_devices == 64

@@ -1,52 +1,49 @@
-"""What the devices at hand are good at, and how a model should run on them."""
+"""How a model runs on each platform: its number types, its kernels and its block sizes."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import psutil
 
+from transformer_jax import devices
+from transformer_jax.devices import Device
 from transformer_jax.errors import UserError
 from transformer_jax.settings import Settings
 
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Kernel = Literal["auto", "dense", "blockwise", "cudnn", "splash"]
+Remat = bool | Literal["feed_forward"]
 
-# The makers' dense 16-bit matrix rates, in TFLOP/s for one JAX device. The first match counts.
-PEAK_TERAFLOPS = {
-    "TPU v2": 22.5,
-    "TPU v3": 61.5,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6": 918,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "L40S": 362,
-    "NVIDIA L4": 121,
-    "V100": 125,
-    "Tesla T4": 65,
+
+class Platform(NamedTuple):
+    """The choices that differ between a CPU, a GPU and a TPU."""
+
+    narrow_activations: bool
+    """Activations have the compute type. An accelerator is short of memory bandwidth, whereas a
+    CPU is slow at 16-bit arithmetic other than matrix products."""
+    float32_precision: jax.lax.Precision | None
+    """Accelerators round float32 operands unless told not to. A CPU does not, and on JAX 0.12
+    telling it so makes a product of one row eight times slower."""
+    fused_attention: Kernel | None
+    vocabulary_multiple: int
+    """The loss pads the vocabulary to a multiple of this, which fast matrix kernels need."""
+    max_logits: int
+    """The logits that the loss holds on one device at one time."""
+    sparse_blocks: int | None
+    """The blocks of queries that sparse attention computes at one time, if more than one."""
+    inference_tokens: int
+    """The tokens in one device's batch when an encoder predicts."""
+    decode_rows: int
+    """The most inputs in one device's batch when a model generates."""
+
+
+PLATFORMS = {
+    "cpu": Platform(False, None, None, 1, 2**25, None, 1024, 32),
+    "gpu": Platform(True, jax.lax.Precision.HIGHEST, "cudnn", 128, 2**29, 32, 16_384, 256),
+    "tpu": Platform(True, jax.lax.Precision.HIGHEST, "splash", 128, 2**28, 32, 16_384, 256),
 }
-
-
-class ComputeConfig(Settings):
-    attention: Kernel = "auto"
-    """The attention kernel. `auto` takes the fastest that can serve."""
-    scan: bool = False
-    """Compiles one layer and loops over it, so depth costs no compilation time."""
-    remat: bool = False
-    """Keeps only each layer's input, and computes the layer again for the gradient."""
-    deterministic: bool = False
-    """Makes a GPU repeat its results bit for bit, which is slower. CPUs and TPUs always do."""
-
-    def resolve(self, precision: Precision, width: int, *, training: bool) -> "Compute":
-        dtype = choose_dtype(precision, width, training=training)
-        scan = self.scan and precision != "int8"  # Only plain arrays are stacked.
-        return Compute(dtype, self.attention, scan, self.remat)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,46 +51,85 @@ class Compute:
     """How a model runs. None of it changes the weights, or the results beyond rounding."""
 
     dtype: Any = jnp.float32
-    """The type of the operands of matrix products. Weights and the residual stream stay float32."""
+    """The type of the operands of matrix products. The weights that are trained stay float32."""
     attention: Kernel = "auto"
     scan: bool = False
-    remat: bool = False
-    target: str | None = None
-    """The platform to compile for, where it is not this machine's."""
+    remat: Remat = False
+    target: Device | None = None
+    """The device to compile for, where it is not this machine's."""
+    arithmetic: str | None = None
+    """The platform whose choices to follow, where it is not the one that runs the program."""
 
     @property
-    def platform(self) -> str:
-        return self.target or jax.default_backend()
+    def device(self) -> Device:
+        return self.target or devices.running()
+
+    @property
+    def backend(self) -> str:
+        """Where the program runs: `cpu`, `gpu` or `tpu`."""
+        return self.target.platform if self.target else jax.default_backend()
+
+    @property
+    def platform(self) -> Platform:
+        return PLATFORMS.get(self.arithmetic or self.backend, PLATFORMS["cpu"])
+
+    @property
+    def activation_dtype(self) -> Any:
+        return self.dtype if self.platform.narrow_activations else jnp.float32
+
+    @property
+    def residual_dtype(self) -> Any:
+        """Of the residual stream and all that is added to it. T5's would overflow float16."""
+        return jnp.float32 if self.dtype == jnp.float16 else self.activation_dtype
 
 
 DEFAULT = Compute()
 
 
-def gpu_generation() -> float:
-    """NVIDIA's compute capability: 7.5 for a T4, 8.0 for an A100, and 0 for any other device."""
-    device = jax.local_devices()[0]
-    is_nvidia = "cuda" in device.client.platform_version.lower()
-    return float(device.compute_capability) if is_nvidia else 0.0
+class ComputeConfig(Settings):
+    attention: Kernel = "auto"
+    """The attention kernel. `auto` takes the fastest that can serve."""
+    scan: bool = False
+    """Compiles one layer and loops over it, so depth costs no compilation time."""
+    remat: Remat | Literal["auto"] = "auto"
+    """What is computed again for the gradient, to save memory: nothing, each `feed_forward` layer,
+    or with `true` each whole block. `auto` takes the fastest that fits the device."""
+    arithmetic: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """Whose number types and casts to use. `gpu` rehearses a GPU's rounding on a CPU."""
+    deterministic: bool = False
+    """Makes a GPU repeat its results bit for bit, which is slower. CPUs and TPUs always do."""
+
+    def resolve(
+        self, precision: Precision, width: int, *, training: bool, target: Device | None = None
+    ) -> Compute:
+        """Under `int8`, the compute type is that of the products that are not rounded."""
+        if precision == "int8" and training:
+            raise UserError("precision=int8 is for predict and evaluate. Train without it.")
+        compute = Compute(
+            attention=self.attention,
+            scan=self.scan and precision != "int8",  # Only plain arrays are stacked.
+            remat=False if self.remat == "auto" else self.remat,
+            target=target,
+            arithmetic=None if self.arithmetic == "auto" else self.arithmetic,
+        )
+        if precision in ("auto", "int8"):
+            return dataclasses.replace(compute, dtype=_fastest_dtype(compute, width, training))
+        return dataclasses.replace(compute, dtype=getattr(jnp, precision))
 
 
-def choose_dtype(precision: Precision, width: int, *, training: bool) -> Any:
-    """The type that a precision names. `auto` is the fastest one that trains safely here.
-
-    Under `int8`, it is the type of the products that are not rounded, such as attention's.
-    """
-    if precision == "int8" and training:
-        raise UserError("precision=int8 is for predict and evaluate. Train without it.")
-    if precision not in ("auto", "int8"):
-        return getattr(jnp, precision)
-    backend = jax.default_backend()
-    if backend == "tpu" or gpu_generation() >= 8:
+def _fastest_dtype(compute: Compute, width: int, training: bool) -> Any:
+    """The fastest type that is safe on the device."""
+    if compute.backend == "gpu":
+        capability = compute.device.compute_capability
+        if capability >= 8:
+            return jnp.bfloat16
+        # Only a trainer can react to an overflow.
+        return jnp.float16 if capability >= 7 and training else jnp.float32
+    if compute.platform.narrow_activations:
         return jnp.bfloat16
-    if gpu_generation() >= 7 and training:  # Only a trainer can react to an overflow.
-        return jnp.float16
     # On a CPU the conversions cost a narrow model, or a step of decoding, more than they gain.
-    if backend == "cpu" and training and width >= 256 and _cpu_multiplies_bfloat16():
-        return jnp.bfloat16
-    return jnp.float32
+    pays = training and width >= 256 and _cpu_multiplies_bfloat16()
+    return jnp.bfloat16 if pays else jnp.float32
 
 
 def _cpu_multiplies_bfloat16() -> bool:
@@ -103,11 +139,4 @@ def _cpu_multiplies_bfloat16() -> bool:
 
 def peak_flops() -> float | None:
     """One device's peak FLOP/s, where it is known."""
-    kind = jax.local_devices()[0].device_kind
-    return next((rate * 1e12 for name, rate in PEAK_TERAFLOPS.items() if name in kind), None)
-
-
-def device_memory() -> int:
-    """The bytes that one device can hold."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return int(stats.get("bytes_limit") or psutil.virtual_memory().total)
+    return devices.running().teraflops * 1e12 or None

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -32,23 +32,25 @@ class MeshConfig(Settings):
 
     data: Count | None = None
     """Copies of the model. By default, all the devices that the other two axes leave."""
-    fsdp: Count = 1
-    """Splits the batch like `data`, and the weights and optimizer state too."""
+    fsdp: Count | Literal["auto"] = "auto"
+    """Splits the batch like `data`, and the weights and optimizer state too. `auto` is 1, unless
+    training needs more to fit the devices."""
     tensor: Count = 1
     """Splits the heads, the feed-forward layers and the vocabulary."""
 
     def shape(self, devices: int) -> tuple[int, int, int]:
-        rest = self.fsdp * self.tensor
+        fsdp = 1 if self.fsdp == "auto" else self.fsdp
+        rest = fsdp * self.tensor
         data = self.data or devices // rest
         if data * rest == devices:
-            return data, self.fsdp, self.tensor
+            return data, fsdp, self.tensor
         fix = (
             f"mesh.data={devices // rest} would fit."
             if devices % rest == 0
             else f"mesh.fsdp times mesh.tensor can be {divisors(devices)}."
         )
         raise UserError(
-            f"The mesh (mesh.data={self.data or 'auto'}, mesh.fsdp={self.fsdp}, "
+            f"The mesh (mesh.data={self.data or 'auto'}, mesh.fsdp={fsdp}, "
             f"mesh.tensor={self.tensor}) does not divide the {devices} device(s). {fix}"
         )
 
@@ -64,10 +66,24 @@ def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = 
     devices = devices or jax.devices()
     shape = (config or MeshConfig()).shape(len(devices))
     if devices[0].platform == "tpu":
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        grid = _tpu_grid(shape, devices)
     else:  # Devices come host by host, so `tensor`, the busiest axis, stays within a host.
         grid = np.array(devices).reshape(shape)
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+    """The network between slices is slow, so they divide the quietest axes: `data`, then `fsdp`."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // parts for size, parts in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def abstract_mesh(config: MeshConfig, devices: int) -> AbstractMesh:

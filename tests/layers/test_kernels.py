@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from tests.tiny import normal
+from tests.tiny import ids, normal
+from transformer_jax.devices import DEVICES
 from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
-from transformer_jax.layers.kernels import Scoring
+from transformer_jax.layers.kernels import Scoring, cudnn, splash
 from transformer_jax.layers.masks import Mask
 
 KERNELS = {
     "blockwise": kernels.blockwise,
-    "splash": kernels.splash,  # in Pallas's interpreter
-    "cudnn's arguments": functools.partial(kernels.cudnn, implementation="xla"),
+    "splash": splash.attend,  # in Pallas's interpreter
+    "cudnn": cudnn.attend,  # through XLA's version of the same function
 }
 
 
@@ -31,6 +32,12 @@ CASES = {
     "packed and causal": (300, 300, tj.segment_mask(segments(300), causal=True)),
     "packed cross-attention": (130, 200, Mask(False, segments(130), segments(200))),
     "padded on the left": (140, 140, tj.padding_mask(segments(140)[:, ::-1], causal=True)),
+    "a packed window": (256, 256, Mask(True, segments(256), segments(256), window=40)),
+    "ids of any size and order, some without keys": (
+        128,
+        128,
+        Mask(False, 1000 * ids(2, 128, vocabulary=200), 1000 * ids(2, 128, seed=1, vocabulary=200)),
+    ),
 }
 
 
@@ -68,16 +75,19 @@ def test_blockwise_takes_a_bias():
     assert_equals_dense(kernels.blockwise, scoring, 200, 200)
 
 
-def test_blockwise_buffers_are_linear_in_length_with_the_gradient():
+@pytest.mark.parametrize("by_distance", [None, functools.partial(tj.alibi, heads=2)])
+def test_blockwise_buffers_are_linear_in_length_with_the_gradient(by_distance):
+    scoring = Scoring(1.0, Mask(True), by_distance=by_distance)
+
     def buffers(length):
         x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
-        gradient = jax.grad(lambda x: kernels.attend(x, x, x, Scoring(1.0, Mask(True))).sum())
+        gradient = jax.grad(lambda x: kernels.attend(x, x, x, scoring).sum())
         return jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
 
     assert buffers(8192) < 2.3 * buffers(4096)
 
 
-GPU, TPU = Compute(jnp.bfloat16, target="gpu"), Compute(jnp.bfloat16, target="tpu")
+GPU, TPU = (Compute(jnp.bfloat16, target=DEVICES[name]) for name in ("h100", "v5e"))
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
 
 
@@ -90,12 +100,21 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
         (64, 64, Scoring(1), "dense", "CPU"),
         (64, 64, Scoring(1, compute=TPU), "dense", "pad"),
         (2048, 20, Scoring(1, compute=GPU), "blockwise", "multiple of 8"),
-        (2048, 64, Scoring(1, compute=Compute(target="gpu")), "blockwise", "float32"),
+        (2048, 64, Scoring(1, compute=Compute(target=GPU.target)), "blockwise", "float32"),
+        (2048, 64, Scoring(1, compute=Compute(target=TPU.target)), "blockwise", "round float32"),
+        (
+            2048,
+            64,
+            Scoring(1, compute=Compute(jnp.float16, target=DEVICES["t4"])),
+            "blockwise",
+            "Ampere",
+        ),
         (2048, 64, Scoring(1, compute=TPU, **DROPOUT), "blockwise", "dropout"),
     ],
 )
 def test_the_choice_of_kernel_comes_with_its_reason(length, depth, scoring, name, reason):
-    chosen = kernels.choose((1, length, 4, depth), length, scoring)
+    heads = np.zeros((1, length, 4, depth))
+    chosen = kernels.choose(heads, heads, scoring)
     assert chosen[0] == name
     assert reason in chosen[1]
     assert bool(reason) == bool(chosen[1])
@@ -104,4 +123,65 @@ def test_the_choice_of_kernel_comes_with_its_reason(length, depth, scoring, name
 def test_a_forced_kernel_that_cannot_serve_is_refused():
     scoring = Scoring(1, compute=dataclasses.replace(TPU, attention="splash"), **DROPOUT)
     with pytest.raises(tj.UserError, match="attention_dropout"):
-        kernels.choose((1, 256, 4, 64), 256, scoring)
+        kernels.choose(np.zeros((1, 256, 4, 64)), np.zeros((1, 256, 4, 64)), scoring)
+
+
+def test_splash_reads_a_window_on_both_sides():
+    assert_equals_dense(splash.attend, Scoring(0.25, Mask(window=40)), 256, 256)
+
+
+def test_packed_documents_stay_apart_in_cudnn_however_large_their_scores():
+    query, value = 30 * normal(1, 64, 2, 16), normal(1, 64, 2, 16, seed=1)
+    mask, changed = tj.segment_mask(np.repeat([[1, 2]], 32, axis=1)), value.copy()
+    changed[:, 32:] += 1
+    first, second = (cudnn.attend(query, -query, v, Scoring(1.0, mask)) for v in (value, changed))
+    np.testing.assert_array_equal(first[:, :32], second[:, :32])
+
+
+def alibi_scoring(mask):
+    return Scoring(0.25, mask, by_distance=functools.partial(tj.alibi, heads=4))
+
+
+def test_a_position_bias_in_blocks_equals_the_whole_square():
+    ahead = np.arange(300) - np.arange(300)[:, None]
+    square = -np.abs(ahead) * 2.0 ** (-2 * np.arange(1, 5))[None, :, None, None]
+    found = output_and_gradients(kernels.blockwise, alibi_scoring(Mask()), 300, 300)
+    whole = Scoring(0.25, bias=jnp.asarray(square))
+    expected = output_and_gradients(lambda *x: kernels.dense(*x)[0], whole, 300, 300)
+    for ours, reference in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, reference, atol=2e-4)
+
+
+def forgets_the_mask(query, key, value, scoring):
+    return kernels.dense(query, key, value, dataclasses.replace(scoring, mask=Mask()))[0]
+
+
+def is_missing(*_):
+    raise RuntimeError("cuDNN is not detected.")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "message"),
+    [
+        (cudnn.attend, "cudnn", "Attention kernel: cudnn."),
+        (forgets_the_mask, "dense", "off by"),
+        (is_missing, "dense", "cuDNN is not detected"),
+    ],
+)
+def test_on_a_real_device_a_kernel_serves_only_after_its_self_test(
+    kernel, name, message, monkeypatch, caplog
+):
+    monkeypatch.setattr(kernels, "_on_a_real_device", lambda _: True)
+    monkeypatch.setattr(cudnn, "attend", kernel)
+    kernels._announce.cache_clear()
+    mask = tj.segment_mask(segments(16), causal=True)
+    scoring, x = (
+        Scoring(0.25, mask, compute=Compute(jnp.bfloat16, arithmetic="gpu")),
+        normal(2, 16, 2, 8),
+    )
+    found = jax.jit(lambda x: kernels.attend(x, x, x, scoring))(x)  # It runs inside a trace.
+    assert kernels.choose(x, x, scoring)[0] == name
+    assert message in caplog.text
+    np.testing.assert_allclose(
+        np.float32(found), kernels.dense(x, x, x, Scoring(0.25, mask))[0], atol=0.05
+    )

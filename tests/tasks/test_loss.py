@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from tests import tiny
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.embedding import OutputLayer
 from transformer_jax.tasks.loss import cross_entropy, token_loss
 
 
@@ -25,21 +27,34 @@ def test_a_target_out_of_range_is_never_clamped(target):
     assert np.isnan(cross_entropy(tiny.normal(1, 11), np.array([target]), np.ones(1)).total)
 
 
-def objective(hidden, table, most_logits):
+def objective(hidden, table, bias, max_logits, compute=DEFAULT):
     rows, length, _ = hidden.shape
     targets, weights = tiny.ids(rows, length), np.float32(tiny.ids(rows, length, seed=1) > 2)
-    loss = token_loss(lambda x: x @ table.T, len(table), hidden, targets, weights, 0.1, most_logits)
-    return loss.objective
+    output = OutputLayer(hidden, table, bias, compute)
+    return token_loss(output, targets, weights, 0.1, max_logits).objective
 
 
-def test_the_sliced_loss_has_the_whole_ones_value_and_gradient():
-    inputs = tiny.normal(3, 7, 8), tiny.normal(11, 8)
-    whole, sliced = (jax.value_and_grad(objective, (0, 1))(*inputs, most) for most in (10**6, 80))
+@pytest.mark.parametrize("arithmetic", ["cpu", "gpu"])  # A GPU's pads the vocabulary.
+def test_the_sliced_loss_has_the_whole_ones_value_and_gradient(arithmetic):
+    inputs, compute = (
+        (tiny.normal(3, 7, 8), tiny.normal(11, 8), tiny.normal(11)),
+        Compute(arithmetic=arithmetic),
+    )
+    both = jax.jit(jax.value_and_grad(objective, (0, 1, 2)), static_argnums=(3, 4))
+    whole, sliced = both(*inputs, 10**6, DEFAULT), both(*inputs, 80, compute)
     for found, expected in zip(jax.tree.leaves(sliced), jax.tree.leaves(whole), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert objective(*inputs, 80, compute) == pytest.approx(float(whole[0]), abs=1e-4)
+
+
+def test_logits_far_from_zero_keep_their_differences_in_bfloat16():
+    hidden, table = tiny.normal(4, 64, 8) + 2, tiny.normal(11, 8) / 4 - 8  # logits around -128
+    narrow = Compute(jnp.bfloat16, arithmetic="gpu")
+    exact, found = (jax.grad(objective, 1)(hidden, table, None, None, c) for c in (DEFAULT, narrow))
+    assert np.linalg.norm(found - exact) < 0.01 * np.linalg.norm(exact)
 
 
 def test_the_sliced_loss_never_holds_all_logits():
-    gradient = jax.jit(jax.grad(objective, (0, 1)), static_argnums=2)
-    compiled = gradient.lower(tiny.normal(4, 512, 8), tiny.normal(5000, 8), 100_000).compile()
+    gradient = jax.jit(jax.grad(objective, (0, 1)), static_argnums=3)
+    compiled = gradient.lower(tiny.normal(4, 512, 8), tiny.normal(5000, 8), None, 100_000).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * (4 * 512 * 5000) / 10

@@ -50,7 +50,12 @@ class MultiHeadAttention(nnx.Module):
         self.key = linear(width, kv_heads * depth, bias=biases[1])
         self.value = linear(width, kv_heads * depth, bias=biases[2])
         self.output = linear(
-            heads * depth, width, bias=biases[3], axes=("heads", "embed"), zero=zero_output
+            heads * depth,
+            width,
+            bias=biases[3],
+            axes=("heads", "embed"),
+            zero=zero_output,
+            to_residual=True,
         )
         self.query_norm = RMSNorm(depth) if qk_norm else None
         self.key_norm = RMSNorm(depth) if qk_norm else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -51,13 +52,14 @@ class Block(nnx.Module):
         pre_norm: bool = True,
         residual: bool = True,
         dropout: float = 0.0,
+        remat_feed_forward: bool = False,
     ) -> None:
         self.mixer, self.mixer_norm = mixer, norm()
         self.cross_attention = cross_attention
         self.cross_attention_norm = None if cross_attention is None else norm()
         self.feed_forward, self.feed_forward_norm = feed_forward, norm()
         self.pre_norm, self.residual = pre_norm, residual
-        self.dropout = dropout
+        self.dropout, self.remat_feed_forward = dropout, remat_feed_forward
 
     def run(
         self,
@@ -84,7 +86,7 @@ class Block(nnx.Module):
             x = self._leave(x, y.reshape(x.shape), self.cross_attention_norm, keys[3])
 
         x = at_places(x, wanted)
-        y = self.feed_forward(self._enter(x, self.feed_forward_norm))
+        y = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
         return self._leave(x, y, self.feed_forward_norm, keys[4]), state
 
     def __call__(
@@ -104,6 +106,9 @@ class Block(nnx.Module):
         return self.cross_attention.project(
             encoded if places is None else encoded + places, encoded
         )
+
+    def _feed(self, x: Vectors) -> Vectors:
+        return self.feed_forward(self._enter(x, self.feed_forward_norm))
 
     def _enter(self, x: Vectors, norm: RMSNorm) -> Vectors:
         return norm(x) if self.pre_norm else x

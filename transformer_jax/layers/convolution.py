@@ -43,7 +43,7 @@ class Convolution(nnx.Module):
             y = project(patches, matrix.T, self.compute)
             y = y.reshape(*patches.shape[:-1], -1)
         else:
-            dtype = jnp.float32 if self.compute.platform == "cpu" else self.compute.dtype
+            dtype = self.compute.activation_dtype
             y = jax.lax.conv_general_dilated(
                 x.astype(dtype),
                 kernel.astype(dtype),

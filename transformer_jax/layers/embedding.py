@@ -1,5 +1,7 @@
 """The table of token vectors, which can also serve as the output layer."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -8,6 +10,20 @@ from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import project, uniform, weight
 from transformer_jax.sharding import constrain
+
+
+class OutputLayer(NamedTuple):
+    """A model's last product, not yet computed: logits = features tableᵀ + bias."""
+
+    features: Float[Array, "*batch width"]
+    table: Float[Array, "vocabulary width"] | Int8Matrix
+    bias: Float[Array, "vocabulary"] | None
+    compute: Compute
+
+    def logits(self) -> Float[Array, "*batch vocabulary"]:
+        logits = constrain(project(self.features, self.table, self.compute), "batch", "vocabulary")
+        logits = logits.reshape(*self.features.shape[:-1], -1)
+        return logits if self.bias is None else logits + self.bias
 
 
 class Embedding(nnx.Module):
@@ -33,6 +49,8 @@ class Embedding(nnx.Module):
         vectors = table.at[ids].get(mode="fill", wrap_negative_indices=False)
         return constrain(vectors.astype(jnp.float32), "batch")
 
-    def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        logits = project(x, self.table.get_value(), self.compute)
-        return constrain(logits, "batch", "vocabulary").reshape(*x.shape[:-1], -1)
+    def as_output(
+        self, features: Float[Array, "*batch width"], bias: nnx.Param | None = None
+    ) -> OutputLayer:
+        table = self.table.get_value()
+        return OutputLayer(features, table, None if bias is None else bias[...], self.compute)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.linear import Linear
+from transformer_jax.layers.linear import Linear, in_float32
 
 Activation = Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -39,11 +39,13 @@ class FeedForward(nnx.Module):
         linear = functools.partial(Linear, bias=bias, compute=compute, rngs=rngs)
         self.gate = linear(width, hidden, axes=("embed", "hidden")) if gated else None
         self.up = linear(width, hidden, axes=("embed", "hidden"))
-        self.down = linear(hidden, width, axes=("hidden", "embed"), zero=zero_output)
+        self.down = linear(
+            hidden, width, axes=("hidden", "embed"), zero=zero_output, to_residual=True
+        )
         self.activation = activation
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         activate = ACTIVATIONS[self.activation]
         if self.gate is None:
-            return self.down(activate(self.up(x)))
-        return self.down(activate(self.gate(x)) * self.up(x))
+            return self.down(in_float32(activate, self.up(x)))
+        return self.down(in_float32(lambda gate, up: activate(gate) * up, self.gate(x), self.up(x)))

@@ -1,16 +1,13 @@
 """What attention must know of where the tokens stand. All layers of a stack share it."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.layers.kernels.portable import ByDistance
 from transformer_jax.layers.masks import Mask
 from transformer_jax.layers.positions import Rotary, positions_in
-
-ByDistance = Callable[[Int[Array, "*shape"]], Float[Array, "*shape heads"]]
-"""Each head's bias on a score, given how far the key is ahead of the query."""
 
 
 class Places(NamedTuple):

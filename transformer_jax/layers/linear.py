@@ -19,38 +19,39 @@ LORA_SCALE = 2.0
 FEW_ROWS = 128
 
 
-def product(equation: str, a: Array, b: Array, compute: Compute = DEFAULT) -> Array:
-    """An einsum of two arrays in the compute type, with a float32 result."""
+def product(
+    equation: str, a: Array, b: Array, compute: Compute = DEFAULT, dtype: Any = jnp.float32
+) -> Array:
+    """An einsum of two arrays in the compute type, summed in float32. Its result has `dtype`."""
     if compute.dtype == jnp.float32:
-        # Accelerators round float32 operands unless told not to. A CPU does not, and on JAX 0.12
-        # telling it so makes a product of one row eight times slower.
-        precision = None if compute.platform == "cpu" else jax.lax.Precision.HIGHEST
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.einsum(equation, a, b, precision=precision)
-    return _narrow_product(equation, compute.dtype, a, b)
+        return jnp.einsum(equation, a, b, precision=compute.platform.float32_precision)
+    return _narrow_product(equation, compute, dtype, a, b)
 
 
-def _einsum(equation: str, dtype: Any, a: Array, b: Array) -> Array:
-    a, b = a.astype(dtype), b.astype(dtype)
-    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+def _einsum(equation: str, compute: Compute, dtype: Any, a: Array, b: Array) -> Array:
+    a, b = a.astype(compute.dtype), b.astype(compute.dtype)
+    return jnp.einsum(equation, a, b, preferred_element_type=dtype)
 
 
-# Autodiff would multiply the float32 cotangent in float32, which loses two thirds of the gain.
-_narrow_product = jax.custom_vjp(_einsum, nondiff_argnums=(0, 1))
+# Autodiff would multiply a float32 cotangent in float32, and round a float32 weight's gradient.
+_narrow_product = jax.custom_vjp(_einsum, nondiff_argnums=(0, 1, 2))
 
 
-def _forward(equation: str, dtype: Any, a: Array, b: Array) -> tuple[Array, Any]:
-    narrow = a.astype(dtype), b.astype(dtype)
+def _forward(equation: str, compute: Compute, dtype: Any, a: Array, b: Array) -> tuple[Array, Any]:
+    narrow = a.astype(compute.dtype), b.astype(compute.dtype)
     types = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
-    return _einsum(equation, dtype, *narrow), (narrow, types)
+    return _einsum(equation, compute, dtype, *narrow), (narrow, types)
 
 
-def _backward(equation: str, dtype: Any, saved: Any, grad: Array) -> tuple[Array, Array]:
+def _backward(
+    equation: str, compute: Compute, dtype: Any, saved: Any, grad: Array
+) -> tuple[Array, Array]:
     (a, b), (like_a, like_b) = saved
     left, right, out = equation.replace("->", ",").split(",")
     return (
-        _einsum(f"{out},{right}->{left}", dtype, grad, b).astype(like_a.dtype),
-        _einsum(f"{left},{out}->{right}", dtype, a, grad).astype(like_b.dtype),
+        _einsum(f"{out},{right}->{left}", compute, like_a.dtype, grad, b),
+        _einsum(f"{out},{left}->{right}", compute, like_b.dtype, grad, a),
     )
 
 
@@ -61,19 +62,21 @@ def project(
     x: Float[Array, "*batch inputs"],
     matrix: Float[Array, "outputs inputs"] | Int8Matrix,
     compute: Compute,
+    dtype: Any = jnp.float32,
 ) -> Float[Array, "vectors outputs"]:
     """x Wᵀ, for all the vectors of x."""
-    rows, on_cpu = x.reshape(-1, x.shape[-1]), compute.platform == "cpu"
+    rows, on_cpu = x.reshape(-1, x.shape[-1]), compute.backend == "cpu"
     narrow = isinstance(matrix, Int8Matrix) or compute.dtype != jnp.float32
     if on_cpu and narrow and len(rows) == 1:
         # XLA's fast 8-bit and 16-bit kernels for CPUs need two rows.
-        return project(jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute)[:1]
+        return project(jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute, dtype)[:1]
     if isinstance(matrix, Int8Matrix):
         exact = functools.partial(jnp.einsum, preferred_element_type=jnp.int32)
         turned = on_cpu and 8 <= len(rows) <= FEW_ROWS
-        return matrix.times(rows, functools.partial(_rows_times, exact, turned))
+        return matrix.times(rows, functools.partial(_rows_times, exact, turned)).astype(dtype)
     turned = on_cpu and not narrow and 2 <= len(rows) <= FEW_ROWS
-    return _rows_times(functools.partial(product, compute=compute), turned, rows, matrix)
+    multiply = functools.partial(product, compute=compute, dtype=dtype)
+    return _rows_times(multiply, turned, rows.astype(compute.activation_dtype), matrix)
 
 
 def _rows_times(einsum: Callable[..., Array], turned: bool, rows: Array, matrix: Array) -> Array:
@@ -83,6 +86,33 @@ def _rows_times(einsum: Callable[..., Array], turned: bool, rows: Array, matrix:
     if turned:
         return jax.lax.optimization_barrier(einsum("oi,ni->on", matrix, rows)).T
     return einsum("ni,oi->no", rows, matrix)
+
+
+@jax.custom_jvp
+def _add_bias(y: Float[Array, "rows outputs"], bias: Float[Array, "outputs"]) -> Array:
+    """The sum has y's type, so that a GPU's matrix kernel can add the bias as it writes."""
+    return y + bias.astype(y.dtype)
+
+
+@_add_bias.defjvp
+def _add_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """The bias's gradient is summed over the rows in float32."""
+    y = _add_bias(*primals)
+    return y, tangents[0] + jnp.broadcast_to(tangents[1], y.shape).astype(y.dtype)
+
+
+def in_float32(function: Callable[..., Array], x: Array, *others: Array) -> Array:
+    """Applies a cheap function in float32, and gives a result of x's type.
+
+    For 16-bit inputs the gradient computes it again, so that no float32 value is kept in memory.
+    """
+
+    def widened(*inputs: Array) -> Array:
+        return function(*(own.astype(jnp.float32) for own in inputs)).astype(x.dtype)
+
+    if jnp.dtype(x.dtype).itemsize != 2:
+        return function(*(jnp.asarray(own, jnp.float32) for own in (x, *others)))
+    return jax.checkpoint(widened)(x, *others)
 
 
 def weight(value: Array, axes: Axes) -> nnx.Param:
@@ -108,16 +138,17 @@ class Linear(nnx.Module):
         bias: bool = True,
         zero: bool = False,
         axes: Axes = (None, None),
+        to_residual: bool = False,
         compute: Compute = DEFAULT,
     ) -> None:
-        """`axes` are those of the inputs and of the outputs."""
+        """`axes` are the inputs' and the outputs'. `to_residual` marks a branch's last layer."""
         shape = (inputs, outputs)
         start = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
         self.kernel = weight(start.T, axes[::-1])
         self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
         self.lora_down: nnx.Param | None = nnx.data(None)
         self.lora_up: nnx.Param | None = nnx.data(None)
-        self.compute = compute
+        self.compute, self.to_residual = compute, to_residual
 
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
         """W becomes W + LORA_SCALE up down, where the new term starts at zero."""
@@ -126,12 +157,12 @@ class Linear(nnx.Module):
         self.lora_up = weight(jnp.zeros((outputs, rank)), (axes[0], None))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        times = functools.partial(project, compute=self.compute)
-        y = times(x, self.kernel.get_value())
+        compute = self.compute
+        dtype = compute.residual_dtype if self.to_residual else compute.activation_dtype
+        y = project(x, self.kernel.get_value(), compute, dtype)
         if self.lora_down is not None and self.lora_up is not None:
-            y += times(LORA_SCALE * times(x, self.lora_down[...]), self.lora_up[...])
+            low_rank = project(x, self.lora_down[...], compute, dtype)
+            y += project(LORA_SCALE * low_rank, self.lora_up[...], compute, dtype)
         if self.bias is not None:
-            y += self.bias[...]
-        # An accelerator is short of memory bandwidth; a CPU is slow at 16-bit arithmetic.
-        dtype = jnp.float32 if self.compute.platform == "cpu" else self.compute.dtype
-        return y.reshape(*x.shape[:-1], -1).astype(dtype)
+            y = _add_bias(y, self.bias[...])
+        return y.reshape(*x.shape[:-1], -1)

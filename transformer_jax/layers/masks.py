@@ -21,13 +21,22 @@ class Mask:
     key_segments: Int[Array, "batch keys"] | None = None
     offset: Int[Array, ""] | None = None
     """The first query's place among the keys, where it is not the first."""
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """A query reads only the keys that are fewer than this many positions away."""
+
+    def distances(self, queries: int, keys: int) -> Int[Array, "queries keys"]:
+        """How far each key is ahead of each query."""
+        first = 0 if self.offset is None else self.offset
+        return jnp.arange(keys) - (first + jnp.arange(queries))[:, None]
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "#batch queries keys"] | None:
         """True where a query may attend to a key. None if nothing is blocked."""
         allowed = None
         if self.causal:
-            places = jnp.arange(queries) + (0 if self.offset is None else self.offset)
-            allowed = (places[:, None] >= jnp.arange(keys))[None]
+            allowed = self.distances(queries, keys)[None] <= 0
+        if self.window is not None:
+            near = jnp.abs(self.distances(queries, keys))[None] < self.window
+            allowed = near if allowed is None else allowed & near
         if self.key_segments is not None:
             key_ids = self.key_segments[:, None, :]
             visible = jnp.broadcast_to(key_ids != 0, (len(key_ids), queries, keys))

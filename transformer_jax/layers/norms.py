@@ -1,4 +1,7 @@
-"""LayerNorm and RMSNorm, always computed in float32."""
+"""LayerNorm and RMSNorm, computed in float32. A result has its input's type."""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +9,8 @@ from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.layers.linear import weight
+
+Vectors = Float[Array, "*batch width"]
 
 
 class RMSNorm(nnx.Module):
@@ -15,10 +20,8 @@ class RMSNorm(nnx.Module):
         self.scale = weight(jnp.ones(width), (None,))
         self.epsilon = epsilon
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        x = x.astype(jnp.float32)
-        mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + self.epsilon) * self.scale[...]
+    def __call__(self, x: Vectors) -> Vectors:
+        return _normalise(self.epsilon, x, self.scale[...], None)
 
 
 class LayerNorm(RMSNorm):
@@ -28,9 +31,8 @@ class LayerNorm(RMSNorm):
         super().__init__(width, epsilon)
         self.bias = weight(jnp.zeros(width), (None,))
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        x = x.astype(jnp.float32)
-        return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
+    def __call__(self, x: Vectors) -> Vectors:
+        return _normalise(self.epsilon, x, self.scale[...], self.bias[...])
 
 
 class NoNorm(RMSNorm):
@@ -39,8 +41,49 @@ class NoNorm(RMSNorm):
     def __init__(self, width: int, epsilon: float = 1e-5) -> None:
         self.epsilon = epsilon
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return x.astype(jnp.float32)
+    def __call__(self, x: Vectors) -> Vectors:
+        return x
 
 
 NORMS: dict[str, type[RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm, "none": NoNorm}
+
+
+def _normalise(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> Vectors:
+    """With a bias, the input is also centred."""
+    if jnp.dtype(x.dtype).itemsize == 2:
+        return _narrow(epsilon, x, scale, bias)
+    return _forward(epsilon, jnp.asarray(x, jnp.float32), scale, bias)[0]
+
+
+def _mean(x: Vectors) -> Float[Array, "*batch 1"]:
+    return jnp.mean(x, axis=-1, keepdims=True)
+
+
+def _forward(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> tuple[Vectors, Any]:
+    wide = x.astype(jnp.float32)
+    mean = None if bias is None else _mean(wide)
+    centred = wide if mean is None else wide - mean
+    factor = jax.lax.rsqrt(_mean(centred * centred) + epsilon)
+    y = centred * factor * scale
+    return (y if bias is None else y + bias).astype(x.dtype), (x, mean, factor, scale)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _narrow(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> Vectors:
+    """Its gradient needs only the 16-bit input, where autodiff would keep float32 copies."""
+    return _forward(epsilon, x, scale, bias)[0]
+
+
+def _backward(epsilon: float, saved: Any, grad: Vectors) -> tuple[Vectors, Array, Array | None]:
+    """With n the normalised input and g = scale grad, dx = factor (g - mean(g) - n mean(g n))."""
+    x, mean, factor, scale = saved
+    x = jax.lax.optimization_barrier(x)  # or XLA would reuse the forward pass's float32 values
+    wide, grad, rows = x.astype(jnp.float32), grad.astype(jnp.float32), range(x.ndim - 1)
+    normalised, scaled = (wide if mean is None else wide - mean) * factor, grad * scale
+    slope = scaled - normalised * _mean(scaled * normalised)
+    slope = slope if mean is None else slope - _mean(scaled)
+    of_bias = None if mean is None else jnp.sum(grad, tuple(rows))
+    return (factor * slope).astype(x.dtype), jnp.sum(grad * normalised, tuple(rows)), of_bias
+
+
+_narrow.defvjp(_forward, _backward)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
+from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.linear import uniform, weight
 
 
@@ -71,12 +72,14 @@ class Rotary:
     signed_sin: Float[Array, "#batch length 1 2 half"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "#batch length"], rates: np.ndarray) -> "Rotary":
+    def at(
+        cls, positions: Int[Array, "#batch length"], rates: np.ndarray, compute: Compute = DEFAULT
+    ) -> "Rotary":
         angles = jnp.asarray(positions, jnp.float32)[..., None, None, None] * rates
         tables = jnp.cos(angles), jnp.sin(angles)
         # Left alone, XLA fuses the sines into every head of every layer and computes them anew.
         # On a CPU it does so even through a barrier, but not out of a loop.
-        if jax.default_backend() == "cpu":
+        if compute.backend == "cpu":
             tables = jax.lax.map(lambda i: jax.lax.select_n(i, *tables), jnp.arange(2))
         cos, sin = jax.lax.optimization_barrier(tables)
         return cls(cos, sin * np.array([[-1], [1]], np.float32))

@@ -1,10 +1,14 @@
 """The arithmetic and the activation memory of a training step, by formula."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
+from transformer_jax.layers.masks import segment_mask
 from transformer_jax.layers.recurrent import GATES
 from transformer_jax.models.config import ModelConfig
 
@@ -51,17 +55,40 @@ class Work:
     def activation_bytes(self, compute: Compute, tensor: int) -> int:
         """An estimate of what the backward pass keeps, on one of `tensor` devices."""
         c = self.config
-        size = 4 if compute.platform == "cpu" else compute.dtype.dtype.itemsize
+        size, residual = (
+            jnp.dtype(dtype).itemsize
+            for dtype in (compute.activation_dtype, compute.residual_dtype)
+        )
+        branch_input = (residual + size) * c.width  # before and after its norm
+        feed_forward = branch_input + size * (2 + c.gated) * c.hidden // tensor
         total = 0
         for layers, length, source in self.passes:
-            scoring = kernels.Scoring(1.0, compute=dataclasses.replace(compute, attention="auto"))
-            dense = kernels.choose((1, length, c.heads, c.depth), length, scoring)[0] == "dense"
-            attentions = 2 if source else 1
-            split = attentions * 2 * (c.heads + c.groups) * c.depth + (2 + c.gated) * c.hidden
-            scores = 4 * c.heads * (length + source) if dense else 0
-            layer = (attentions + 1) * (4 + size) * c.width + (size * split + scores) // tensor
-            total += length * (layers * 4 * c.width + layer if compute.remat else layers * layer)
+            kernel = self.attention_kernel(length, compute)[0]
+            heads = size * (3 * c.heads + 2 * c.groups) * (c.depth + 16 * (kernel == "cudnn"))
+            scores = 4 * c.heads * (length + source) if kernel == "dense" else 0
+            attention = (2 if source else 1) * (branch_input + heads // tensor) + scores // tensor
+            kept = {
+                False: attention + feed_forward,
+                "feed_forward": attention + residual * c.width,
+                True: residual * c.width,
+            }[compute.remat]
+            total += length * (layers * kept + attention + 2 * feed_forward)
         return total
+
+    def attention_kernel(self, length: int, compute: Compute) -> tuple[str, str]:
+        """The kernel for packed rows of this length, and the reason if it is not a fused one."""
+        c = self.config
+        heads = jax.ShapeDtypeStruct((1, length, c.heads, c.depth), compute.dtype)
+        segment_ids: Any = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        scoring = kernels.Scoring(
+            1.0,
+            segment_mask(segment_ids, causal=True),
+            dropout_rate=c.attention_dropout if c.dropout else 0.0,
+            dropout_key=segment_ids,
+            compute=dataclasses.replace(compute, attention="auto", target=compute.device),
+            by_distance=jnp.abs if c.positions in ("alibi", "relative") else None,
+        )
+        return kernels.choose(heads, heads, scoring)
 
 
 class RecurrentWork(Work):

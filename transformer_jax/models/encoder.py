@@ -11,7 +11,7 @@ from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.block import Wanted, at_places
 from transformer_jax.layers.dropout import Key, dropout, split
-from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.linear import Linear, weight
 from transformer_jax.layers.norms import NORMS
@@ -56,9 +56,9 @@ class WordHead(nnx.Module):
         self.bias = weight(jnp.zeros(vocabulary), ("vocabulary",))
         self.activation = config.activation
 
-    def __call__(self, x: Float[Array, "*batch width"], tied: Embedding) -> Array:
+    def __call__(self, x: Float[Array, "*batch width"], tied: Embedding) -> OutputLayer:
         x = self.norm(ACTIVATIONS[self.activation](self.transform(x)))
-        return (tied if self.output is None else self.output).logits(x) + self.bias[...]
+        return (tied if self.output is None else self.output).as_output(x, self.bias)
 
 
 class TextEncoder(nnx.Module):
@@ -122,7 +122,13 @@ class TextEncoder(nnx.Module):
     def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
         if self.kind is None:
             return hidden
-        return self.head[self.kind](hidden, self.embedding if self.kind == "words" else dropout_key)
+        if self.kind == "words":
+            return self.output_layer(hidden).logits()
+        return self.head[self.kind](hidden, dropout_key)
+
+    def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
+        """Of a model whose head scores words."""
+        return self.head["words"](hidden, self.embedding)  # type: ignore[no-any-return]
 
 
 def _making_up(kept: Array, segments: Segments) -> Float[Array, "batch length"]:

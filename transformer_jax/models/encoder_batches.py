@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from transformer_jax import sharding
+from transformer_jax.hardware import DEFAULT
 from transformer_jax.models.batched import Input, in_batches, power_of_two
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.text import check_ids
@@ -31,7 +32,7 @@ def run_encoder(
     for row in rows:
         check_ids(np.array(row["ids"]), model.vocabulary)
     widths = [min(power_of_two(len(row["ids"]), least_width), model.config.context) for row in rows]
-    tokens = 1024 if jax.default_backend() == "cpu" else 16_384
+    tokens = DEFAULT.platform.inference_tokens
     return in_batches(
         lambda batch, _: function(model, batch), mesh, rows, widths, lambda n: tokens // n
     )

@@ -13,7 +13,7 @@ from transformer_jax.layers import probe
 from transformer_jax.layers.alignment import BahdanauAttention, LuongAttention
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
-from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.positions import positions_in
 from transformer_jax.layers.recurrent import GATES, Cell, State
@@ -183,8 +183,11 @@ class RecurrentEncoderDecoder(nnx.Module):
             probe.record(decoder.cross_attention, lambda: weights.transpose(1, 2, 0, 3))
         return dropout(outputs.swapaxes(0, 1), rate, keys[2])
 
+    def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
+        return (self.embedding if self.output is None else self.output).as_output(hidden)
+
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        return (self.embedding if self.output is None else self.output).logits(hidden)
+        return self.output_layer(hidden).logits()
 
     def prefill(
         self, source: Ids, real: Segments, room: int, start: int

@@ -96,6 +96,7 @@ def block_parts(
         "pre_norm": config.norm_place == "pre",
         "residual": config.residual,
         "dropout": config.dropout,
+        "remat_feed_forward": compute.remat == "feed_forward",
     }
 
 
@@ -158,9 +159,11 @@ class Stack(nnx.Module):
                 memory = Memory(block.remember(encoded, encoded_places), cross_mask)
             return block.run(x, layout, memory, dropout_key=key, wanted=wanted)[0]
 
-        if self.compute.remat and not probe.is_on():
+        if self.compute.remat is True and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
-        x = x.astype(jnp.float32)
+        x = x.astype(self.compute.residual_dtype)
+        if encoded is not None:
+            encoded = encoded.astype(self.compute.activation_dtype)
         if self.compute.scan and not probe.is_on():
             # Where kinds of attention take turns, each pass of the loop is one round of them.
             count, period = len(self.blocks), self.config.attention.count(",") + 1
@@ -233,10 +236,10 @@ class Stack(nnx.Module):
         rates = frequencies(config.depth, config.rotary_base)
         rates = np.array(config.rotary_rates, np.float32) if config.rotary_rates else rates
         rates = stretched(rates, config.rotary_factor, config.rotary_band)
-        return Layout(mask, Rotary.at(positions, rates))
+        return Layout(mask, Rotary.at(positions, rates, self.compute))
 
     def _finish(self, x: Vectors) -> Vectors:
-        return x if self.norm is None else self.norm(x)
+        return (x if self.norm is None else self.norm(x)).astype(jnp.float32)
 
     def _stacked(self, blocks: list[Block]) -> Block:
         """One block whose weights have a leading axis of layers.
@@ -246,7 +249,7 @@ class Stack(nnx.Module):
         """
 
         def stack(*weights: nnx.Variable) -> nnx.Variable:
-            narrow = weights[0].ndim > 1 and self.compute.platform != "cpu"
+            narrow = weights[0].ndim > 1 and self.compute.platform.narrow_activations
             dtype = self.compute.dtype if narrow else None
             stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])
             return weights[0].replace(constrain(stacked, None, *weights[0].axes))

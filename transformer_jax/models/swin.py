@@ -80,7 +80,7 @@ class Stage(nnx.Module):
         add_lora(self.blocks, config.lora_rank, rngs)
         self.merge_norm = NORMS[config.norm](4 * width) if merges else None
         merge = Linear(4 * width, 2 * width, bias=False, compute=compute, rngs=rngs)
-        self.merge, self.remat = merge if merges else None, compute.remat
+        self.merge, self.remat = merge if merges else None, compute.remat is True
 
     def __call__(self, x: Vectors, dropout_key: Key) -> Vectors:
         def run(block: Block, x: Vectors, key: Key) -> Vectors:

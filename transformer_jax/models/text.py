@@ -13,7 +13,7 @@ from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.block import at_places
 from transformer_jax.layers.dropout import Key, dropout, split
-from transformer_jax.layers.embedding import Embedding
+from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
@@ -92,11 +92,14 @@ class Generator(nnx.Module):
         self.decoder = Stack(config, causal=True, cross=cross, compute=compute, rngs=rngs)
         self.config, self.vocabulary = config, vocabulary
 
-    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+    def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
         if self.config.scale_logits:
             hidden *= self.config.width**-0.5
-        logits = (self.embedding if self.output is None else self.output).logits(hidden)
-        return logits if self.output_bias is None else logits + self.output_bias[...]
+        table = self.embedding if self.output is None else self.output
+        return table.as_output(hidden, self.output_bias)
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        return self.output_layer(hidden).logits()
 
     def step(self, tokens: Int[Array, "batch"], cache: Cache) -> tuple[NextLogits, Cache]:
         """Feeds each row one token, and gives the logits of the next."""

@@ -2,20 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
+from transformer_jax.hardware import Compute
+from transformer_jax.layers.embedding import OutputLayer
+from transformer_jax.layers.int8 import Int8Matrix
+from transformer_jax.layers.linear import product
 from transformer_jax.tasks.base import Loss
 
-MOST_LOGITS = 2**25
-"""Logits on one device at one time: 128 MB."""
-Slices = tuple[Array, Array, Array]
-"""Hidden vectors, targets and weights."""
+LOWEST = -1e30
+"""The logit of padding. Infinity would give NaN where two of them are subtracted."""
 
 
 def cross_entropy(
@@ -23,73 +24,173 @@ def cross_entropy(
     targets: Int[Array, "*batch"],
     weights: Float[Array, "*batch"],
     label_smoothing: float = 0.0,
+    classes: int | None = None,
 ) -> Loss:
-    """In float32. A target out of range gives NaN, and is never clamped."""
-    logits = logits.astype(jnp.float32)
-    classes = logits.shape[-1]
-    normaliser = jax.nn.logsumexp(logits, axis=-1)
+    """In float32. Logits past `classes` are padding. A target out of range gives NaN."""
+    logits, classes = logits.astype(jnp.float32), classes or logits.shape[-1]
+    normaliser = jax.nn.logsumexp(logits, axis=-1, where=_real(logits, classes))
+    return _loss(logits, normaliser, targets, weights, label_smoothing, classes)
+
+
+def _real(logits: Float[Array, "*batch padded"], classes: int) -> Bool[Array, "padded"] | None:
+    return None if classes == logits.shape[-1] else jnp.arange(logits.shape[-1]) < classes
+
+
+def _loss(
+    logits: Float[Array, "*batch padded"],
+    normaliser: Float[Array, "*batch"],
+    targets: Int[Array, "*batch"],
+    weights: Float[Array, "*batch"],
+    label_smoothing: float,
+    classes: int,
+) -> Loss:
+    ids, real = jnp.arange(logits.shape[-1]), _real(logits, classes)
     # A masked sum, unlike a gather, needs no exchange when the vocabulary is sharded.
-    chosen = jnp.sum(jnp.where(targets[..., None] == jnp.arange(classes), logits, 0), axis=-1)
+    chosen = jnp.sum(jnp.where(targets[..., None] == ids, logits, 0), axis=-1)
     wrong = ((targets < 0) | (targets >= classes)) & (weights > 0)
     total = jnp.sum(weights * jnp.where(wrong, jnp.nan, normaliser - chosen))
     objective = total
     if label_smoothing:
-        uniform = jnp.sum(weights * (normaliser - jnp.mean(logits, axis=-1)))
+        uniform = jnp.sum(weights * (normaliser - jnp.sum(logits, axis=-1, where=real) / classes))
         objective = (1 - label_smoothing) * total + label_smoothing * uniform
     return Loss(objective, jax.lax.stop_gradient(total), jnp.sum(weights, dtype=jnp.float32))
 
 
 def token_loss(
-    head: Callable[[Array], Array],
-    vocabulary: int,
-    hidden: Float[Array, "batch length width"],
+    output: OutputLayer,
     targets: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
     label_smoothing: float = 0.0,
-    most_logits: int = MOST_LOGITS,
+    max_logits: int | None = None,
 ) -> Loss:
-    """The cross-entropy of `head(hidden)`, a slice of the length at a time."""
-    rows, length = targets.shape
-    mesh = sharding.active_mesh()
-    per_place = rows * vocabulary / (1 if mesh is None else mesh.size)
-    slices = min(math.ceil(length * per_place / most_logits), length)
+    """The cross-entropy of an output layer's logits, for a slice of the tokens at a time.
 
-    def of_slice(part: Slices) -> Loss:
-        return cross_entropy(head(part[0]), part[1], part[2], label_smoothing)
+    The tokens are grouped by the device that holds them. Each group sums its own gradient of the
+    table, so that the devices exchange the table and its gradient once, however many slices.
+    """
+    mesh, platform = sharding.active_mesh(), output.compute.platform
+    groups = 1 if mesh is None else math.gcd(sharding.shards(mesh, "batch"), len(targets))
+    table, tokens = output.table, targets.size // groups
+    vocabulary = len(table.values if isinstance(table, Int8Matrix) else table)
+    logits = tokens * vocabulary // (1 if mesh is None else sharding.shards(mesh, "vocabulary"))
+    slices = min(math.ceil(logits / (max_logits or platform.max_logits)), tokens)
+    if slices == 1 and not platform.narrow_activations:
+        return cross_entropy(output.logits(), targets, weights, label_smoothing)
+    size = _rounded_up(math.ceil(tokens / slices), min(platform.vocabulary_multiple, tokens))
 
     def sliced(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % slices)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(rows, slices, -1, *x.shape[2:]).swapaxes(0, 1)
-
-    if slices <= 1:
-        return of_slice((hidden, targets, weights))
-    parts = jax.tree.map(sliced, (hidden, targets, weights))
-    function, used = jax.closure_convert(of_slice, jax.tree.map(lambda x: x[0], parts))
-    return _summed(function, parts, used)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed(function: Callable[..., Loss], parts: Slices, used: list[Array]) -> Loss:
-    """The sum over slices. `used` has the head's trained weights."""
-    return jax.tree.map(jnp.sum, jax.lax.map(lambda part: function(part, *used), parts))
-
-
-@_summed.defjvp
-def _summed_jvp(function: Callable[..., Loss], primals: Any, tangents: Any) -> tuple[Loss, Loss]:
-    """Each slice's gradient is taken while its logits are at hand, so none is computed twice."""
-    (parts, used), (moved_parts, moved_used) = primals, tangents
-
-    def objective(hidden: Array, used: list[Array], labels: Any) -> tuple[Array, Loss]:
-        loss = function((hidden, *labels), *used)
-        return loss.objective, loss
-
-    def add(sums: list[Array], part: Slices) -> tuple[list[Array], Any]:
-        (of_hidden, of_used), loss = jax.grad(objective, (0, 1), has_aux=True)(
-            part[0], used, part[1:]
+        x = x.reshape(groups, tokens, *x.shape[2:])
+        x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
+        return sharding.constrain(
+            x.reshape(groups, -1, size, *x.shape[2:]).swapaxes(0, 1), None, "batch"
         )
-        return jax.tree.map(jnp.add, sums, of_used), (of_hidden, loss)
 
-    of_used, (of_hidden, losses) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, used), parts)
-    pairs = zip([of_hidden, *of_used], [moved_parts[0], *moved_used], strict=True)
-    change = jnp.stack([jnp.sum(slope * moved, dtype=jnp.float32) for slope, moved in pairs]).sum()
-    return jax.tree.map(jnp.sum, losses), Loss(change, jnp.float32(0), jnp.float32(0))
+    features = output.features.astype(output.compute.activation_dtype)
+    parts = _Slices(sliced(features), sliced(targets), sliced(weights))
+    if isinstance(table, Int8Matrix):
+
+        def of_slice(part: _Slices) -> Loss:
+            logits = output._replace(features=part.features).logits()
+            return cross_entropy(logits, part.targets, part.weights, label_smoothing)
+
+        return jax.tree.map(jnp.sum, jax.lax.map(of_slice, parts))
+    return _summed(output.compute, label_smoothing, parts, table, output.bias)
+
+
+class _Slices(NamedTuple):
+    features: Float[Array, "*slices groups tokens width"]
+    targets: Int[Array, "*slices groups tokens"]
+    weights: Float[Array, "*slices groups tokens"]
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def _prepared(table: Array, bias: Array | None, compute: Compute) -> tuple[Array, Array | None]:
+    """The table in the compute type, padded, and whole in its width on each device."""
+    mesh, multiple = sharding.active_mesh(), compute.platform.vocabulary_multiple
+    multiple *= 1 if mesh is None else sharding.shards(mesh, "vocabulary")
+    padding = 0, -len(table) % multiple
+    if compute.activation_dtype != jnp.float32:
+        # This moves all of a token's logits alike, which changes no probability. GPT-2's lie
+        # around -100, where the steps of bfloat16 are 0.5.
+        table -= jnp.mean(table, axis=0, dtype=jnp.float32)
+    table = sharding.constrain(
+        jnp.pad(table.astype(compute.dtype), (padding, (0, 0))), "vocabulary"
+    )
+    return table, None if bias is None else jnp.pad(bias, padding)
+
+
+def _logits(part: _Slices, table: Array, bias: Array | None, compute: Compute, dtype: Any) -> Array:
+    logits = product("gtw,vw->gtv", part.features, table, compute, dtype)
+    logits = sharding.constrain(logits, "batch", None, "vocabulary").astype(jnp.float32)
+    return logits if bias is None else logits + bias
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _summed(
+    compute: Compute, label_smoothing: float, parts: _Slices, table: Array, bias: Array | None
+) -> Loss:
+    prepared = _prepared(table, bias, compute)
+
+    def of_slice(part: _Slices) -> Loss:
+        logits = _logits(part, *prepared, compute, jnp.float32)
+        return cross_entropy(logits, part.targets, part.weights, label_smoothing, len(table))
+
+    return jax.tree.map(jnp.sum, jax.lax.map(of_slice, parts))
+
+
+def _summed_with_gradients(
+    compute: Compute, label_smoothing: float, parts: _Slices, table: Array, bias: Array | None
+) -> tuple[Loss, Any]:
+    """Each slice's gradient is taken while its logits are at hand, so none is computed twice."""
+    vocabulary, groups = len(table), parts.targets.shape[1]
+    padded, padded_bias = _prepared(table, bias, compute)
+    dtype = compute.activation_dtype
+
+    def add(sums: tuple[Array, Array], part: _Slices) -> tuple[Any, Any]:
+        logits, ids = _logits(part, padded, padded_bias, compute, dtype), jnp.arange(len(padded))
+        real = ids < vocabulary
+        normaliser = _logsumexp(jnp.where(real, logits, LOWEST), compute)
+        loss = _loss(logits, normaliser, part.targets, part.weights, label_smoothing, vocabulary)
+        # The gradient of a logit is its probability less its share of the smoothed target.
+        share = (part.targets[..., None] == ids) * (1 - label_smoothing)
+        slope = jnp.exp(logits - normaliser[..., None]) - share - label_smoothing / vocabulary
+        slope = jnp.where(real, slope * part.weights[..., None], 0).astype(dtype)
+        of_features = product("gtv,vw->gtw", slope, padded, compute, dtype)
+        of_table = sums[0] + product("gtv,gtw->gvw", slope, part.features, compute)
+        of_bias = sums[1] + jnp.sum(slope, axis=1, dtype=jnp.float32)
+        return (sharding.constrain(of_table, "batch", "vocabulary"), of_bias), (of_features, loss)
+
+    zeros = jnp.zeros((groups, *padded.shape)), jnp.zeros((groups, len(padded)))
+    (of_table, of_bias), (of_features, losses) = jax.lax.scan(add, zeros, parts)
+    of_table = sharding.constrain(of_table.sum(axis=0), "vocabulary", "embed")[:vocabulary]
+    of_bias = None if bias is None else of_bias.sum(axis=0)[:vocabulary]
+    return jax.tree.map(jnp.sum, losses), (of_features, of_table.astype(table.dtype), of_bias)
+
+
+def _scaled_gradients(_: Compute, __: float, gradients: Any, cotangent: Loss) -> Any:
+    of_features, of_table, of_bias = jax.tree.map(
+        lambda x: (x * cotangent.objective).astype(x.dtype), gradients
+    )
+    return _Slices(of_features, None, None), of_table, of_bias  # type: ignore[arg-type]
+
+
+_summed.defvjp(_summed_with_gradients, _scaled_gradients)
+
+
+def _logsumexp(logits: Float[Array, "*batch classes"], compute: Compute) -> Float[Array, "*batch"]:
+    """An accelerator reads the logits once, and keeps a running maximum beside the sum."""
+    if not compute.platform.narrow_activations:
+        return jax.nn.logsumexp(logits, axis=-1)
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        ratio = jnp.exp(-jnp.abs(a[0] - b[0]))
+        return jnp.maximum(a[0], b[0]), jnp.where(
+            a[0] > b[0], a[1] + ratio * b[1], ratio * a[1] + b[1]
+        )
+
+    start = jnp.float32(LOWEST), jnp.float32(0)
+    most, total = jax.lax.reduce((logits, jnp.ones_like(logits)), start, merge, [logits.ndim - 1])
+    return most + jnp.log(total)

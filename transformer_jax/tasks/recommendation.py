@@ -138,9 +138,7 @@ class Recommendation(Task):
     ) -> Loss:
         hidden = model.hidden(batch["inputs"], batch["segments"], dropout_key=dropout_key)
         return token_loss(
-            model.logits,
-            self.vocabulary,
-            hidden,
+            model.output_layer(hidden),
             batch["targets"],
             batch["weights"],
             label_smoothing,

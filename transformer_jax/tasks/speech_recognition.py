@@ -161,7 +161,7 @@ class SpeechRecognition(FileTask):
             model.hidden(encoded, inputs, keys[1]),
             (batch["targets"], batch["weights"]),
         )
-        return token_loss(model.logits, model.vocabulary, hidden, *labelled, label_smoothing)
+        return token_loss(model.output_layer(hidden), *labelled, label_smoothing)
 
     def _written(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig

@@ -82,7 +82,7 @@ class CorpusTask(Task):
         check_ids(batch["targets"], model.vocabulary)
         hidden = self.hidden(model, batch, dropout_key)
         targets, weights = batch["targets"], batch["weights"]
-        return token_loss(model.logits, model.vocabulary, hidden, targets, weights, label_smoothing)
+        return token_loss(model.output_layer(hidden), targets, weights, label_smoothing)
 
     def hidden(self, model: Any, batch: Batch, dropout_key: Key) -> Vectors:
         """The vectors from which the targets are told."""

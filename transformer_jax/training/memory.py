@@ -1,16 +1,15 @@
-"""How much memory a run needs on each device, estimated before anything is allocated."""
+"""How much memory a run needs on each device, by formula, before anything is allocated."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
 
-from transformer_jax import hardware, sharding
+from transformer_jax import devices, sharding
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
+from transformer_jax.models.cost import Work
 from transformer_jax.tasks.base import Batch
-from transformer_jax.tasks.loss import MOST_LOGITS
-from transformer_jax.training.evaluation import whole_rows
 from transformer_jax.training.step import Trainer
 
 ADVICE = (
@@ -38,37 +37,32 @@ def rows_of(batch: Batch) -> int:
     return int(next(iter(batch.values())).shape[0])
 
 
-def estimate(trainer: Trainer, compute: Compute, batch: Batch, rows: int) -> Memory:
-    state, mesh, pieces = trainer.abstract_state, trainer.mesh, trainer.config.microbatches
-    work, tensor = trainer.task.work(batch), mesh.shape["tensor"]
-    rows = whole_rows(mesh, rows, pieces) // (sharding.shards(mesh, "batch") * pieces)
-    logits = min(rows * work.tokens * work.outputs // tensor, MOST_LOGITS)
-    weights = bytes_on_a_device(state.weights)
-    gradients = bytes_on_a_device([state.weights[name] for name in trainer.trained])
+def of_state(trainer: Trainer) -> Memory:
+    """What does not depend on the batch."""
+    state = trainer.abstract_state
     return Memory(
-        weights,
+        bytes_on_a_device(state.weights),
         bytes_on_a_device((state.optimizer, state.average)),
-        gradients * (1 + (pieces > 1))
-        + weights * compute.scan,  # a running sum; the stacked layers
-        rows * work.activation_bytes(compute, tensor) + 3 * 4 * logits,
+        bytes_on_a_device([state.weights[name] for name in trainer.trained]),
+        0,
     )
 
 
-def check_fits(needed: Memory) -> None:
-    """Activations count by half, since their estimate must never refuse a run that would fit."""
-    capacity = hardware.device_memory()
-    if needed.weights + needed.optimizer + needed.activations // 2 > capacity:
-        parts = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in needed._asdict().items())
-        raise UserError(
-            f"This run needs about {sum(needed) / 1e9:,.1f} GB on each device ({parts}), and one "
-            f"has {capacity / 1e9:,.1f} GB. {ADVICE}"
-        )
+def of_activations(work: Work, rows: int, compute: Compute, mesh: sharding.AnyMesh) -> int:
+    """For a microbatch with this many rows on each device."""
+    tensor, size = (
+        sharding.shards(mesh, "hidden"),
+        jax.numpy.dtype(compute.activation_dtype).itemsize,
+    )
+    logits = min(rows * work.tokens * work.outputs // tensor, compute.platform.max_logits)
+    table = work.outputs * work.config.width // tensor  # The loss has a copy and a gradient of it.
+    return rows * work.activation_bytes(compute, tensor) + 3 * size * logits + (4 + size) * table
 
 
 def check_weights_fit(shapes: Any, int8: bool) -> None:
     """For a model that is only run."""
     leaves = [x.update(dtype="int8") if int8 else x for x in jax.tree.leaves(shapes)]
-    if (needed := bytes_on_a_device(leaves)) > (capacity := hardware.device_memory()):
+    if (needed := bytes_on_a_device(leaves)) > (capacity := devices.running_memory()):
         raise UserError(
             f"This model's weights take {needed / 1e9:,.1f} GB on each device, and one has "
             f"{capacity / 1e9:,.1f} GB. Set precision=bfloat16 or precision=int8, spread them over "

@@ -1,5 +1,6 @@
 """AdamW and Muon, with schedules and clipping, from Optax's parts."""
 
+import functools
 from collections import defaultdict
 from typing import Any, Literal
 
@@ -9,7 +10,12 @@ import optax
 from jaxtyping import Array, Float
 
 from transformer_jax import sharding
+from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.linear import product
 from transformer_jax.settings import NonNegative, Positive, Rate, Settings, Share, Whole
+
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+"""The coefficients of Muon's iteration (Jordan et al., 2024), which is run five times."""
 
 
 class OptimizerConfig(Settings):
@@ -54,7 +60,9 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return lambda taken: config.learning_rate * jnp.minimum(1, (taken + 1) / warmup) * shape(taken)
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, steps: int, compute: Compute = DEFAULT
+) -> optax.GradientTransformation:
     """It takes a model, or its weights by name."""
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: jax.tree.map(lambda x: x.ndim > 1, weights)
@@ -65,7 +73,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     if config.name == "muon":
         muon = optax.chain(
             optax.trace(config.momentum, nesterov=True),
-            optax.stateless(lambda updates, _: _orthogonalise(updates)),
+            optax.stateless(lambda updates, _: _orthogonalise(updates, compute)),
             decay,
             optax.scale(config.muon_ratio),
         )
@@ -87,24 +95,32 @@ def optimizer_of(weights: Any) -> Any:
     return jax.tree.map_with_path(label, weights)
 
 
-def _orthogonalise(updates: Any) -> Any:
+def _orthogonalise(updates: Any, compute: Compute) -> Any:
     """Muon's step for each matrix. Those of one shape go together, and are shared out whole."""
     matrices, structure = jax.tree.flatten(updates)
     alike = defaultdict(list)
     for index, matrix in enumerate(matrices):
         alike[matrix.shape].append(index)
     for (outputs, inputs), indices in alike.items():
-        stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]))
+        stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]), compute)
         for place, index in enumerate(indices):
-            matrices[index] = stack[place] * max(1, outputs / inputs) ** 0.5
+            matrices[index] = stack[place].astype(jnp.float32) * max(1, outputs / inputs) ** 0.5
     return jax.tree.unflatten(structure, matrices)
 
 
-def _newton_schulz(stack: Float[Array, "matrices outputs inputs"]) -> Array:
+def _newton_schulz(stack: Float[Array, "matrices outputs inputs"], compute: Compute) -> Array:
+    """X <- a X + (b A + c A²) X with A = X Xᵀ, which takes each singular value of X towards 1."""
+    (a, b, c), dtype = NEWTON_SCHULZ, compute.activation_dtype
+    times = functools.partial(product, compute=compute, dtype=dtype)
+    x = (stack / (jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + 1e-8)).astype(dtype)
     if (mesh := sharding.active_mesh()) is not None:
-        spare = -len(stack) % sharding.shards(mesh, "matrices")
-        stack = sharding.constrain(jnp.pad(stack, ((0, spare), (0, 0), (0, 0))), "matrices")
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-    # With no momentum of its own, Optax's Muon is the iteration alone.
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
-    return sharding.constrain(muon.update(stack, muon.init(stack))[0], "matrices")
+        spare = -len(x) % sharding.shards(mesh, "matrices")
+        x = sharding.constrain(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), "matrices")
+
+    def iterate(_: int, x: Array) -> Array:
+        gram = times("mik,mjk->mij", x, x)
+        return a * x + times("mij,mjk->mik", b * gram + c * times("mij,mjk->mik", gram, gram), x)
+
+    tall = x.shape[1] > x.shape[2]  # A is smaller for the transpose.
+    x = jax.lax.fori_loop(0, 5, iterate, x.mT if tall else x)
+    return sharding.constrain(x.mT if tall else x, "matrices")

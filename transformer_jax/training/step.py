@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.errors import UserError
+from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
@@ -75,12 +76,28 @@ class Trainer:
     optimizer_config: OptimizerConfig
     steps: int
     mesh: sharding.AnyMesh
-    scale_loss: bool = False
+    compute: Compute = DEFAULT
     deterministic: bool = False
+
+    @property
+    def scale_loss(self) -> bool:
+        return bool(self.compute.dtype == jnp.float16)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if self.deterministic else {}
+        if self.compute.backend == "gpu":
+            # cuBLAS is as fast on products this large, and spares minutes of autotuning.
+            options["xla_gpu_enable_triton_gemm"] = False
+            # Joining products that share an operand costs copies, and gains nothing at this size.
+            options["xla_gpu_dot_merger_threshold_mb"] = 0
+        elif self.compute.arithmetic:  # XLA would skip the roundings that are to be rehearsed.
+            options["xla_allow_excess_precision"] = False
+        return options
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.optimizer_config, self.steps)
+        return make_optimizer(self.optimizer_config, self.steps, self.compute)
 
     @functools.cached_property
     def trained(self) -> list[str]:
@@ -138,7 +155,7 @@ class Trainer:
             sharding.on_mesh(self.mesh, self._step),
             out_shardings=(self.shardings, sharding.sharding(self.mesh)),
             donate_argnums=0,
-            compiler_options={"xla_gpu_deterministic_ops": True} if self.deterministic else None,
+            compiler_options=self.compiler_options or None,
         )
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Result]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
 from transformer_jax.layers.kernels import Heads, Scoring
 from transformer_jax.layers.layout import Layout
@@ -26,9 +27,9 @@ class KeysValues(NamedTuple):
     def heads(self) -> tuple[Heads, Heads]:
         return self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2)
 
-    def write(self, new: "KeysValues", index: Array | int) -> "KeysValues":
+    def write(self, new: "KeysValues", index: Array | int, compute: Compute) -> "KeysValues":
         def put(old: Array, part: Array) -> Array:
-            if 1 in old.shape[:2] and jax.default_backend() == "cpu":
+            if 1 in old.shape[:2] and compute.backend == "cpu":
                 # With an axis of size 1, XLA copies the whole cache four times to update a slice.
                 rows, groups = np.indices(old.shape[:2])
                 return old.at[rows, groups, index].set(part[:, :, 0])
@@ -58,7 +59,9 @@ class Mechanism:
         self, query: Heads, key: Heads, value: Heads, past: Any, scoring: Scoring, layout: Layout
     ) -> tuple[Heads, Any]:
         """The output for one new token, and the state with that token in it."""
-        memory: KeysValues = past.write(KeysValues.of(key, value), layout.mask.offset)
+        memory: KeysValues = past.write(
+            KeysValues.of(key, value), layout.mask.offset, scoring.compute
+        )
         key, value = memory.heads()
         return self.attend(query, key, value, scoring, layout), memory
 
@@ -88,11 +91,10 @@ def _biased(query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Scori
     (_, queries, heads, _), keys, bias = query.shape, key.shape[1], layout.bias
     if layout.by_distance is not None:
         if layout.position is None:  # Distances are the same in each row.
-            ahead = (jnp.arange(keys) - jnp.arange(queries)[:, None])[None]
-        else:
-            assert layout.mask.key_segments is not None
-            cached = layout.mask.key_segments.cumsum(axis=1) - 1
-            ahead = (cached - layout.position[:, None])[:, None]
+            return dataclasses.replace(scoring, by_distance=layout.by_distance)
+        assert layout.mask.key_segments is not None
+        cached = layout.mask.key_segments.cumsum(axis=1) - 1
+        ahead = (cached - layout.position[:, None])[:, None]
         bias = jnp.moveaxis(layout.by_distance(ahead), -1, 1)
     if bias is None:
         return scoring

@@ -100,6 +100,6 @@ def block_by_block(
         return function(part[0], dataclasses.replace(scoring, dropout_key=key))
 
     numbers = jnp.arange(len(jax.tree.leaves(blocks)[0]))
-    together = None if scoring.compute.platform == "cpu" else 32
+    together = scoring.compute.platform.sparse_blocks
     recomputed = jax.checkpoint(one, prevent_cse=False)
     return joined(jax.lax.map(recomputed, (blocks, numbers), batch_size=together), length)

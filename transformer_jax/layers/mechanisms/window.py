@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from transformer_jax.layers import kernels
 from transformer_jax.layers.dropout import dropout, fold
 from transformer_jax.layers.kernels import Heads, Scoring
 from transformer_jax.layers.layout import Layout, Places
@@ -26,6 +27,11 @@ class Window(sparse.Sparse):
         self, query: Heads, key: Heads, value: Heads, scoring: Scoring, layout: Layout
     ) -> Heads:
         """A block of queries reads its own block of keys and those beside it, never a square."""
+        if not self.global_tokens and query.shape[-1] == value.shape[-1]:
+            mask = dataclasses.replace(layout.mask, window=self.size)
+            windowed = dataclasses.replace(scoring, mask=mask, by_distance=layout.by_distance)
+            if kernels.choose(query, key, windowed)[0] in kernels.FUSED:
+                return kernels.attend(query, key, value, windowed)
         length, causal = query.shape[1], layout.mask.causal
         places, block = layout.places(len(query), length), min(max(self.size, 32), length)
         shifts = (1,) if block == length else (0, 1) if causal else (0, 1, 2)
