@@ -45,7 +45,7 @@ def test_a_photo_as_people_have_it_gives_the_plain_ones_pixels(name, how, tmp_pa
 def test_class_folders_are_read_past_stray_files(packed, tmp_path, caplog):
     for name in ("cat/a.PNG", "cat/more/b.png", "süß hund/[c].jpg", "cat/.hidden.png"):
         save(tmp_path / "pets" / name)
-    (tmp_path / "pets/Thumbs.db").write_text("")
+    (tmp_path / "pets/notes.txt").write_text("")
     place = (
         shutil.make_archive(tmp_path / "all", packed, tmp_path, "pets")
         if packed
@@ -53,7 +53,7 @@ def test_class_folders_are_read_past_stray_files(packed, tmp_path, caplog):
     )
     found = pictures.read_labelled(str(place), DataConfig())
     assert [example.label for example in found] == ["cat", "cat", "süß hund"]
-    assert "Thumbs.db" in caplog.text
+    assert "notes.txt" in caplog.text
 
 
 def test_a_damaged_or_misplaced_picture_is_named(tmp_path):

@@ -77,3 +77,53 @@ def test_the_whole_table_tells_thousands_from_decimals(row, tmp_path):
 def test_a_number_that_could_be_read_either_way_names_its_line(tmp_path):
     with pytest.raises(tj.UserError, match=r"line 2: 1.200 could be 1.2 or 1200"):
         read(tmp_path, DAYS, "{};1.200", "date;sales")
+
+
+@pytest.mark.parametrize(
+    ("dates", "following"),
+    [
+        (["2000-Q2", "2000-Q3", "2000-Q4"], "2001-01-01"),
+        (["Q2 2000", "Q3 2000", "Q4 2000"], "2001-01-01"),
+        (["202310", "202311", "202312"], "2024-01-01"),
+        (["Oct-23", "Nov-23", "Dec-23"], "2024-01-01"),
+        (["10/2023", "11/2023", "12/2023"], "2024-01-01"),
+        (["2023-W50", "2023-W51", "2023-W52"], "2024-01-01"),
+        (["1998", "1999", "2000"], "2001-01-01"),
+        (["15/06/67", "15/06/68", "15/06/69"], "1970-06-15"),
+        (["3600000000", "3600003600", "3600007200"], "2084-01-29 19:00:00+00:00"),
+        ([f"2024-01-01 0{hour}:00:00+09:00" for hour in range(3)], "2024-01-01 03:00:00+09:00"),
+        ([f"2024-01-0{day} 00:00:00-05:00" for day in (5, 6, 7)], "2024-01-08 00:00:00-05:00"),
+    ],
+)
+def test_a_forecast_is_dated_after_periods_short_years_and_zones(dates, following, tmp_path):
+    assert list(read(tmp_path, dates).next_dates(1).astype(str)) == [following]
+
+
+@pytest.mark.parametrize(
+    ("header", "dates", "last"),
+    [
+        ("Date,Time", [f"2024-01-01,0{hour}:00" for hour in range(3)], "2024-01-01 02:00"),
+        ("year,month", ["2023,11", "2023,12", "2024,1"], "2024-01-01"),
+        (",when", [f"{n},2024-01-0{n + 1}" for n in range(3)], "2024-01-03"),
+        ("id,date", [f"{n},2024-01-0{n + 1}" for n in range(3)], "2024-01-03"),
+    ],
+)
+def test_the_parts_of_a_date_and_row_numbers_are_no_series(header, dates, last, tmp_path):
+    table = read(tmp_path, dates, header=f"{header},Price index")
+    assert (table.dates[-1], table.names) == (pd.Timestamp(last), ["Price index"])
+
+
+def test_series_of_one_name_get_names_of_their_own(tmp_path):
+    assert read(tmp_path, DAYS, "{0},{1},-{1}", "date,a,a").names == ["a", "a (2)"]
+
+
+def test_a_first_row_of_numbers_is_no_header(tmp_path):
+    assert len(read(tmp_path, DAYS[1:], header="2024-01-01,7").dates) == 20
+
+
+@pytest.mark.parametrize("method", ["to_parquet", "to_excel"])
+def test_a_series_is_read_from_parquet_and_excel(method, tmp_path):
+    path = tmp_path / {"to_parquet": "a.parquet", "to_excel": "a.xlsx"}[method]
+    getattr(pd.DataFrame({"date": DAYS, "price": np.arange(20) / 2}), method)(path)
+    table = read_series(str(path), DataConfig())
+    assert (list(table.dates), table.values[3].tolist()) == (list(DAYS), [1.5])

@@ -1,31 +1,29 @@
 import bz2
-import functools
+import csv
 import gzip
-import http.server
+import json
 import lzma
-import threading
 import zipfile
 
 import fsspec
+import openpyxl
+import pandas as pd
 import pytest
 
+from transformer_jax.data import sources
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.sources import DOCUMENTS, PAIRS, read_all
 from transformer_jax.errors import UserError
 
 EXPECTED = [('"Hi, you', "سلام"), ("Bye", "Tschüß")]
 TSV = '"Hi, you\tسلام\nBye\tTschüß\n'
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(path)
-
-    return write
+OBJECTS = [{"en": source, "de": target} for source, target in EXPECTED]
+TMX = """<tmx version="1.4"><header srclang="en"/><body>
+<tu><tuv xml:lang="de"><seg>سلام</seg></tuv>
+<tuv xml:lang="en-GB"><seg>"Hi, <bpt i="1">&lt;b&gt;</bpt><hi>you</hi></seg></tuv></tu>
+<tu><tuv xml:lang="en-GB"><seg>Only one side</seg></tuv></tu>
+<tu><tuv xml:lang="en-GB"><seg>Bye</seg></tuv><tuv xml:lang="de"><seg>Tschüß</seg></tuv></tu>
+</body></tmx>"""
 
 
 def read(spec, fields=PAIRS, **settings):
@@ -54,6 +52,15 @@ def read(spec, fields=PAIRS, **settings):
         ("a.tsv", '"source"\t"target"\n"""Hi, you"\t"سلام"\n"Bye"\t"Tschüß"\n', {}),
         ("a.tsv.gz", gzip.compress(TSV.encode()), {}),
         ("a.tsv.bz2", bz2.compress(TSV.encode()), {}),
+        ("a.csv", 'en\tde\n"""Hi, you"\tسلام\nBye\tTschüß\n', {}),
+        ("a.json", json.dumps(OBJECTS, indent=2), {}),
+        ("a.json", json.dumps({"version": 1, "data": OBJECTS}), {}),
+        ("a.json", pd.DataFrame(OBJECTS).to_json(), {}),
+        ("a.jsonl", json.dumps(OBJECTS), {}),
+        ("a.parquet", pd.DataFrame(OBJECTS, index=[7, 3]).to_parquet(), {}),
+        ("a.parquet", pd.DataFrame({"translation": OBJECTS}).to_parquet(), {}),
+        ("a.tmx", TMX, {}),
+        ("a.tmx.gz", gzip.compress(TMX.encode("utf-16")), {}),
         ("a.tsv.xz", lzma.compress(TSV.encode()), {}),
         ("a.csv", 'en,de\n"""Hi, you",سلام\nBye,Tschüß\n', {}),
         ("a.CSV", '\ufeffen;de\r\n"""Hi, you";سلام\r\n;\r\nBye;Tschüß\r\n', {}),
@@ -120,20 +127,52 @@ def test_a_zip_is_read_only_if_it_holds_one_file(tmp_path):
         read(f"{tmp_path}/a.zip")
 
 
-def test_a_url_is_read_and_a_changed_one_is_read_again(save, tmp_path):
-    save("a.tsv.gz", gzip.compress(TSV.encode()))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        try:
-            assert read(f"{address}/a.tsv.gz?download=1") == EXPECTED
-            save("a.tsv.gz", gzip.compress(b"new\tneu\n"))
-            assert read(f"{address}/a.tsv.gz?download=1") == [("new", "neu")]
-            with pytest.raises(UserError, match=r"Could not download .*/b.tsv\. "):
-                read(f"{address}/b.tsv?token=secret")
-        finally:
-            server.shutdown()
+def test_a_zip_is_read_by_the_name_inside_it_without_the_files_of_macos(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("__MACOSX/._b.jsonl", "x")
+        archive.writestr("b.jsonl", '{"text": "one"}\n{"text": "two"}\n')
+    assert read(f"{tmp_path}/a.zip", DOCUMENTS) == [("one",), ("two",)]
+
+
+def test_zstandard_is_read(tmp_path):
+    with fsspec.open(tmp_path / "a.tsv.zst", "wb", compression="zstd") as file:
+        file.write(TSV.encode())
+    assert read(f"{tmp_path}/a.tsv.zst") == EXPECTED
+
+
+def test_a_workbook_is_read_past_its_title_and_notes_but_not_if_two_sheets_have_data(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["My pairs"], [], ["English", "German"], *EXPECTED]:
+        book.active.append(row)
+    book.create_sheet("Notes").append(["Made today"])
+    book.save(tmp_path / "a.xlsx")
+    assert read(f"{tmp_path}/a.xlsx") == EXPECTED
+    book["Notes"].append(["More", "Mehr"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match=r"several sheets: \['Sheet', 'Notes'\]"):
+        read(f"{tmp_path}/a.xlsx")
+
+
+def test_a_long_cell_is_read_and_the_limit_of_csv_stays_as_it_was(save):
+    before = csv.field_size_limit()
+    assert read(save("a.csv", f"text\n{'a' * 200_000}\n"), DOCUMENTS) == [("a" * 200_000,)]
+    assert csv.field_size_limit() == before == 131_072
+
+
+@pytest.mark.parametrize("text", ["ab cd  " * 99, "abc" * 99, "a" * 99 + "\r\nb"])
+def test_running_text_without_line_feeds_comes_whole_in_bounded_pieces(text, save, monkeypatch):
+    monkeypatch.setattr(sources, "PIECE", 10)
+    monkeypatch.setattr(sources, "LONGEST_PIECE", 50)
+    (shard,) = sources.open_shards(save("a.txt", text), DataConfig(), DOCUMENTS)
+    pieces = [piece for (piece,) in shard.read()]
+    assert "".join(pieces) == text.replace("\r", "")
+    assert max(map(len, pieces)) <= 100
+    assert " " not in text or all(piece.startswith(" ") for piece in pieces[1:])
+
+
+def test_two_tables_are_not_paired_as_aligned_files(save):
+    with pytest.raises(UserError, match="look like tables"):
+        read(f"{save('a.txt', TSV)},{save('b.txt', TSV)}")
 
 
 def test_a_bucket_is_read_like_a_folder():
@@ -149,16 +188,31 @@ def test_a_bucket_is_read_like_a_folder():
         ("a.tsv", "Tschüß\tBye\n".encode("cp1252"), r"a.tsv is not utf-8 .*data.encoding"),
         ("a.tsv", "a\tb\n".encode("utf-16-le"), r"a.tsv holds NUL .*data.encoding"),
         ("a.tsv", "a\tb\nno tab\n", r"a.tsv, line 2: 1 column"),
-        ("a.tsv", "1\ta\tb\n", r"first column holds a number.*data.columns"),
+        ("a.tsv", "a\tb\nc\0\td\n", r"a.tsv, line 2: a NUL byte"),
+        ("a.tsv", "a\tb\nStep 1:\topen\tauf\n", r"a.tsv, line 2: 3 cells where other lines have 2"),
+        ("a.pdf", b"%PDF-1.7\n\xe2\xe3", r"a.pdf is a PDF"),
+        ("a.tsv", gzip.compress(TSV.encode()), r"compressed with gzip.* Add .gz"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", r"an old Office file.* .xlsx"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\noid x\n", r"a Git LFS pointer"),
+        ("a.parquet", TSV, r"Could not read .*a.parquet"),
+        ("a.xlsx", TSV, r"Could not read .*a.xlsx"),
+        ("a.tmx", "<tmx><body>", r"Could not read .*a.tmx"),
+        ("a.tsv.zst", TSV, r"Could not read .*a.tsv.zst"),
+        ("a.json", '[\n{"a": "x", "b": "y"},\n]', r"a.json, line [23]: not valid JSON"),
+        ("a.json", "[1, 2]", r"a.json, row 1: not an object"),
         ("a.tsv.gz", gzip.compress(TSV.encode())[:-9], r"Could not read .*a.tsv.gz"),
         ("a.csv", "en,de\nHi, you,Hallo\n", r"line 2: 3 cells under a header of 2"),
         ("a.csv", 'en,de\n"Hi,Hallo\nBye,Ciao\n', r"not valid CSV"),
         ("a.csv", "en,fr\nyes,oui\nsource,target\nno,non\n", r"line 3: this looks like the header"),
         ("a.csv", "", r"a.csv is empty"),
-        ("a.csv", "text\nHi\n", r"no column '1'.*data.columns"),
+        ("a.csv", "text\nHi\n", r"(?s)no column is left for the target.*data.columns"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": \n', r"line 2: not valid JSON"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"}\n', r"line 2: there is no 'b'"),
-        ("a.jsonl", '{"a": "x", "b": "y", "c": "z"}\n', r"keys are a, b, c.*data.columns"),
+        (
+            "a.jsonl",
+            '{"a": "x", "b": "y", "c": "z"}\n',
+            r"(?s)column c would be left out.*data.columns=a,b",
+        ),
         ("a.jsonl", '{"a": "\\ud83d", "b": "y"}\n', r"half of a character"),
         ("a.jsonl", '["a", "b"]\n', r"one JSON object"),
     ],

@@ -6,8 +6,8 @@ import pytest
 import transformer_jax as tj
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
-from transformer_jax.data.annotated import read_questions
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.questions import read_questions
 from transformer_jax.tasks.question_answering import answer_scores
 
 MODEL = FIXTURES / "distilbert-spans"
@@ -60,7 +60,7 @@ def test_every_layout_gives_the_same_question(tmp_path):
     ]
     assert found == [[("Al met Al", "Who?", ("Al",), start)] for start in (7, 7, 0)]
     (tmp_path / "a.csv").write_text("context,question,answer\nAl met Al,Who?,Bo\n")
-    with pytest.raises(tj.UserError, match="question 1: its context does not hold its answer"):
+    with pytest.raises(tj.UserError, match="line 2: its context does not hold its answer"):
         read_questions(str(tmp_path / "a.csv"), DataConfig())
 
 

@@ -2,8 +2,8 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.data.annotated import read_tagged
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.tagged import read_tagged
 from transformer_jax.demo.grammar import sentence_pairs
 from transformer_jax.tasks.tagging import entities, entity_scores
 

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from transformer_jax.data import files, media, pictures, sources
+from transformer_jax.data import files, media, pictures, sources, splits
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.json_lines import json_lines
 from transformer_jax.errors import UserError
@@ -30,7 +30,13 @@ def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
     """`FILE` or `FILE,FOLDER`. JSON Lines as `predict --json` writes them serve too."""
     place, *folders = files.split_places(spec)
     found: list[dict[str, Any]] = []
-    for file in files.find(place):
+    # Splits may share their folder of pictures, so only their annotations are held against these.
+    annotations = {
+        split: files.split_places(value)[0]
+        for split in ("train", "valid", "test")
+        if (value := getattr(config, split))
+    }
+    for file in splits.data_files(place, config.replace(**annotations)):
         lines = file.table_lines(config.encoding)
         try:
             if file.suffix == ".json":

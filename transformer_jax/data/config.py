@@ -19,7 +19,9 @@ class DataConfig(Settings):
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.05
     """The share held out when there is no `valid`, up to 1,000 sources or a million characters."""
     columns: str | None = None
-    """By name or 0-based number, as `en,de` or `0,1`."""
+    """By name or 0-based number, as `en,de` or `0,1`. `title+body` joins two columns."""
+    tags: str | None = None
+    """The names of tags that the data gives as numbers, from 0 on, as `O,B-PER,I-PER`."""
     encoding: str = "utf-8"
     """Of text files, as Python names it."""
     prefix: str = ""
@@ -57,7 +59,7 @@ class DataConfig(Settings):
     def _to_list(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value
 
-    @pydantic.field_validator("columns", mode="before")
+    @pydantic.field_validator("columns", "tags", mode="before")
     @classmethod
     def _from_list(cls, value: object) -> object:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from transformer_jax.data.files import File
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 
 SUFFIXES = (".fasta", ".fa", ".faa", ".fas")
 NO_RESIDUE = re.compile(r"[^A-Z.\-]")
@@ -37,7 +37,7 @@ def records(file: File, encoding: str) -> Iterator[tuple[str, str]]:
 
 def read(file: File, encoding: str) -> Iterator[Protein]:
     for name, letters in records(file, encoding):
-        protein = Protein(residues(letters, f"{file.name}, record {name}"))
+        protein = Protein(residues(letters, f"{file.name}, record {printable(name)}"))
         protein.name = name
         yield protein
 

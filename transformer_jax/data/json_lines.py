@@ -1,73 +1,70 @@
-"""Picks the wanted keys out of JSON Lines."""
+"""The objects in a JSON file: one a line, or an array of them."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from transformer_jax.data.columns import indices_of, known_columns, unclear
-from transformer_jax.data.conversations import canonical_json
-from transformer_jax.data.files import File
-from transformer_jax.data.tables import Record
 from transformer_jax.errors import UserError
 
-
-def read_jsonl(
-    file: File, encoding: str, columns: list[str] | None, usual: Sequence[str]
-) -> Iterator[Record]:
-    objects = json_lines(file.table_lines(encoding), file.name)
-    return read_objects(objects, file.name, columns, usual)
+Objects = Iterator[tuple[int, dict[str, Any]]]
+"""Each object with the number of its line or row."""
+WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
+"""Keys under which a document may keep its array."""
 
 
-def json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    advice = "Each line must hold one JSON object."
-    lines = iter(lines)
+def json_objects(lines: Iterable[str], name: str, *, is_json: bool) -> tuple[Objects, str]:
+    """The objects, and what their numbers count: lines, or the rows of an array.
+
+    `is_json` says that the file's name promises one document, and not JSON Lines.
+    """
+    lines, top = iter(lines), list[str]()
+    filled: list[str] = []
+    for line in lines:
+        top.append(line)
+        filled += [line.strip()] if line.strip() else []
+        if len(filled) == 2:
+            break
+    lines = itertools.chain(top, lines)
+    if not filled or (filled[0].endswith("}") and filled[0][0] == "{" and len(filled) == 2):
+        return json_lines(lines, name), "line"
+    if not (is_json or filled[0] in ("{", "[") or filled[0].startswith("[{")):
+        return json_lines(lines, name), "line"
+    return _rows_of(_parse("".join(lines), name, 1), name), "row"
+
+
+def json_lines(lines: Iterable[str], name: str) -> Objects:
     for number, line in enumerate(lines, 1):
-        if number == 1 and name.endswith(".json") and line.lstrip().startswith("["):
-            yield from enumerate(json.loads(line + "".join(lines)), 1)
-            return
-        if not line.strip():
+        if line.isspace() or not line:
             continue
-        try:
-            item = json.loads(line)
-        except json.JSONDecodeError as error:
+        if not isinstance(item := _parse(line.rstrip("\n"), name, number), dict):
             raise UserError(
-                f"{name}, line {number}: not valid JSON ({error.msg}). {advice}"
-            ) from None
-        if not isinstance(item, dict):
-            raise UserError(f"{name}, line {number}: not an object. {advice}")
+                f"{name}, line {number}: not an object. Each line must hold one JSON object."
+            )
         yield number, item
 
 
-def read_objects(
-    objects: Iterable[tuple[int, Any]], name: str, columns: list[str] | None, usual: Sequence[str]
-) -> Iterator[Record]:
-    """The first object's keys serve as the header."""
-    keys: list[str] = []
-    for number, item in objects:
-        if isinstance(item.get("translation"), Mapping):  # the layout of Hugging Face's data sets
-            item = item["translation"]
-        if not keys:
-            header = list(item)
-            if not columns and len(header) != len(usual) and not known_columns(header, usual):
-                raise unclear(name, f"its keys are {', '.join(header)}", usual)
-            keys = [header[i] for i in indices_of(name, header, columns, usual)]
-        where = f"{name}, line {number}"
-        if usual == ("messages",):
-            yield (canonical_json(item.get(keys[0]), where),)
-        elif usual == ("source", "target") and not columns and "instruction" in item:
-            parts = (item.get(key) for key in ("instruction", "input", "context"))
-            yield "\n\n".join(filter(None, parts)), _text(item, keys[1], where)
-        else:
-            yield tuple(_text(item, key, where) for key in keys)
-
-
-def _text(item: Mapping[str, Any], key: str, where: str) -> str:
-    if key not in item:
-        raise UserError(f"{where}: there is no {key!r}. Give every line the same keys.")
-    value = "" if item[key] is None else item[key]
-    if isinstance(value, list | dict):
-        raise UserError(f"{where}: {key!r} is not text. Name a key that is, with data.columns.")
+def _parse(text: str, name: str, first_line: int) -> Any:
     try:
-        return (value if isinstance(value, bytes) else str(value).encode()).decode()
-    except UnicodeError:
-        raise UserError(f"{where}: {key!r} holds half of a character. Mend that line.") from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise UserError(
+            f"{name}, line {line}: not valid JSON ({getattr(error, 'msg', 'too large a value')}). "
+            "Give an array of objects, or one object on each line."
+        ) from None
+
+
+def _rows_of(document: Any, name: str) -> Objects:
+    if isinstance(document, dict):
+        arrays = (document[key] for key in WRAPPERS if isinstance(document.get(key), list))
+        columns = list(document.values())
+        if columns and all(isinstance(c, dict) and all(map(str.isdecimal, c)) for c in columns):
+            # By default, pandas writes each column as an object whose keys are the row numbers.
+            document = [{key: c.get(row) for key, c in document.items()} for row in columns[0]]
+        else:
+            document = next(arrays, [document])
+    for number, item in enumerate(document if isinstance(document, list) else [None], 1):
+        if not isinstance(item, dict | str):
+            raise UserError(f"{name}, row {number}: not an object. Give an array of JSON objects.")
+        yield number, {"text": item} if isinstance(item, str) else item

@@ -7,13 +7,15 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
 from transformer_jax.data import files, sources
+from transformer_jax.data.columns import Fields
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.downloads import is_url
 from transformer_jax.errors import UserError
 from transformer_jax.storage import cache_home, writing
 
@@ -24,18 +26,21 @@ U = TypeVar("U")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-def find(place: str, suffixes: Collection[str]) -> list[str]:
-    """The paths of a folder's, an archive's or a glob's files of a kind. One file is just taken."""
-    found = files.find(place)
+def find(place: str, suffixes: Collection[str], found: list[files.File] | None = None) -> list[str]:
+    """The paths of a folder's, an archive's or a glob's files of a kind. One file is just taken.
+
+    `found` has the files at `place`, if only some of them are to be used.
+    """
+    found = found or files.find(place)
     if len(found) == 1 and found[0].path.lower().endswith(ARCHIVES):
-        found = [file for file in files.find(_unpacked(found[0])) if "/__MACOSX/" not in file.path]
+        found = files.find(_unpacked(found[0]))
     elif len(found) == 1 and not os.path.isdir(place):
-        return [place if place.startswith("http") else found[0].name]
+        return [place if is_url(place) else found[0].name]
     wanted = [file.name for file in found if file.suffix in suffixes]
     if not wanted:
         raise UserError(f"{place} has no file that ends in {', '.join(suffixes)}. Check the path.")
     if others := [file.name for file in found if file.suffix not in suffixes]:
-        log.warning("Left out %d file(s) of another kind, such as %s.", len(others), others[0])
+        log.warning("Left out %d file(s) of another kind, such as %r.", len(others), others[0])
     return wanted
 
 
@@ -78,14 +83,13 @@ def beside(table: str, name: str) -> str:
     return name if is_whole else f"{os.path.dirname(table)}/{name}"
 
 
-def listed(spec: str, config: DataConfig, fields: Sequence[str]) -> list[tuple[str, str]]:
+def listed(spec: str, config: DataConfig, fields: Fields) -> list[tuple[str, str]]:
     """The rows of tables that have a file and a text for it."""
-    tables = [file.name for file in files.find_all(spec)]
-    return [
-        (beside(t, name), text.strip())
-        for t in tables
-        for name, text in sources.read_all(t, config, fields)
-    ]
+    return with_paths(sources.read_located(spec, config, fields))
+
+
+def with_paths(rows: Iterable[sources.Located]) -> list[tuple[str, str]]:
+    return [(beside(row.table.name, row.record[0]), row.record[1].strip()) for row in rows]
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:

@@ -34,7 +34,7 @@ def read_numbers(
 
 def number(cell: str) -> float:
     """With a decimal point, or NaN."""
-    cell = unicodedata.normalize("NFKC", cell).strip()
+    cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
     try:
         return float(re.sub("[, ']", "", cell) if GROUPED.fullmatch(cell) else cell)
     except ValueError:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
-from transformer_jax.data import media, sources, tfds
+from transformer_jax.data import media, splits, tables, tfds
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.labels import one_spelling
 from transformer_jax.errors import UserError
 from transformer_jax.extras import need
 
@@ -97,13 +98,18 @@ def read_labelled(spec: str, config: DataConfig) -> list[Labelled]:
     """A folder or archive with a folder for each class, a table of files and labels, or TFDS."""
     if spec.startswith("tfds:"):
         names = [f"{spec}#{number}" for number in range(tfds.open_split(spec)[2])]
-        found = ((name, *tfds.picture(name)) for name in names)
-        return [Labelled(name, label, media.digest(x.tobytes())) for name, x, label in found]
-    if os.path.splitext(spec.lower())[1] in sources.TABLE_NAMES:
+        examples = ((name, *tfds.picture(name)) for name in names)
+        return [Labelled(name, label, media.digest(x.tobytes())) for name, x, label in examples]
+    found = splits.data_files(spec, config)
+    if all(file.suffix in tables.TABLE_SUFFIXES for file in found):
         rows = media.listed(spec, config, ("file", "label"))
     else:
-        rows = _by_folder(spec)
-    return media.in_parallel(lambda row: Labelled(row[0], row[1], checked(row[0])[0]), rows)
+        paths = media.find(spec, SUFFIXES, found)
+        rows = _by_folder(spec, paths)
+    labels = one_spelling([label for _, label in rows])
+    paths = [path for path, _ in rows]
+    digests = media.in_parallel(lambda path: checked(path)[0], paths)
+    return list(map(Labelled, paths, labels, digests))
 
 
 def checked(file: str) -> tuple[str, tuple[int, int]]:
@@ -112,8 +118,7 @@ def checked(file: str) -> tuple[str, tuple[int, int]]:
     return media.digest(picture.tobytes()), picture.size
 
 
-def _by_folder(spec: str) -> list[tuple[str, str]]:
-    paths = media.find(spec, SUFFIXES)
+def _by_folder(spec: str, paths: list[str]) -> list[tuple[str, str]]:
     parts = [path.split("/") for path in paths]
     # The classes are the first folders in which the paths differ.
     depth = next(

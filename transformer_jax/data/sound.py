@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from transformer_jax.data import files, media
+from transformer_jax.data import media, sources, splits, tables
+from transformer_jax.data.columns import parse_columns
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.records import RecordReader
 from transformer_jax.errors import UserError
 from transformer_jax.extras import need
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a")
 RATE, HOP, FRAME = 16_000, 160, 400
+FIELDS = ("file", "text")
 MOST_HOURS, HIGHEST_RATE = 6, 768_000
 Samples = Float[np.ndarray, "samples"]
 
@@ -37,7 +40,7 @@ def open_sound(given: Any) -> Samples:
 
     soundfile, name = need("soundfile", "audio"), os.fspath(given)
     try:
-        with media.opened(name) as file, soundfile.SoundFile(file) as sound:
+        with media.opened(given) as file, soundfile.SoundFile(file) as sound:
             if sound.frames > MOST_HOURS * 3600 * (rate := sound.samplerate):
                 raise UserError(f"{name} is over {MOST_HOURS} hours long. Cut it into parts.")
             if rate > HIGHEST_RATE:
@@ -88,10 +91,15 @@ def _mel_filters(bins: int) -> Float[np.ndarray, "frequencies bins"]:
 def read_spoken(spec: str, config: DataConfig) -> list[Spoken]:
     """A table of files and texts, or as in LibriSpeech, lines of a file's stem and its text."""
     rows: list[tuple[str, str]] = []
-    for table in files.find_all(spec):
-        lines = [line.strip() for line in table.table_lines(config.encoding) if line.strip()]
-        if table.suffix != ".txt" or not lines or "\t" in lines[0]:
-            rows += media.listed(table.name, config, ("file", "text"))
+    reader = RecordReader(FIELDS, parse_columns(config.columns, FIELDS))
+    for table in splits.data_files(spec, config):
+        is_text = table.suffix == ".txt"
+        lines = (
+            [x.strip() for x in table.table_lines(config.encoding) if x.strip()] if is_text else []
+        )
+        if not lines or "\t" in lines[0]:
+            opened = tables.open_table(table, config.encoding, reader.names, reader.is_header)
+            rows += media.with_paths(sources.locate(table.name, [opened], reader))
             continue
         for stem, _, text in (line.partition(" ") for line in lines):
             paths = [media.beside(table.name, stem + suffix) for suffix in ("", *SUFFIXES)]

@@ -1,33 +1,36 @@
 """Turns a `data.*` setting into shards, each a stream of records."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from transformer_jax.data import fasta, files, synthetic, tables, tfds
-from transformer_jax.data.columns import known_columns, parse_columns
+from transformer_jax.data import columns, fasta, files, splits, synthetic, tables, tfds
+from transformer_jax.data.column_names import match_names
+from transformer_jax.data.columns import CONVERSATIONS as CONVERSATIONS
+from transformer_jax.data.columns import DOCUMENTS as DOCUMENTS
+from transformer_jax.data.columns import PAIRS as PAIRS
+from transformer_jax.data.columns import Fields, parse_columns
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.contents import Content
 from transformer_jax.data.files import File
-from transformer_jax.data.json_lines import json_lines, read_jsonl
-from transformer_jax.data.tables import Record
-from transformer_jax.errors import UserError
+from transformer_jax.data.records import RecordReader, record_maker, titles_of
+from transformer_jax.data.tables import TABLE_SUFFIXES, Record, Table
+from transformer_jax.errors import UserError, redact
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-PAIRS = ("source", "target")
-DOCUMENTS = ("text",)
-CONVERSATIONS = ("messages",)
-LABELLED = ("text", "label")
-LABELLED_PAIRS = ("sentence1", "sentence2", "label")
-QUESTIONS = ("question", "context", "answer")
-JSON_NAMES = (".jsonl", ".ndjson", ".json")
-TABLE_NAMES = {".csv", ".tsv", *JSON_NAMES}
+VERSION = 2
+"""A part of each stamp. Raise it when the same file gives other records."""
 PIECE = 2**16
-"""Running text is read in pieces of about this many characters."""
+"""Running text is read in pieces of about this many characters, which end with a line."""
+LONGEST_PIECE = 2**20
+"""A line with more characters than this comes in several pieces."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,108 +42,147 @@ class Shard:
     """The records are the pieces of one document."""
 
     def usable(self, record: Record) -> bool:
-        return self.running or all(text.strip() for text in record)
+        return self.running or is_complete(record)
 
     def records(self) -> Iterator[Record]:
         return filter(self.usable, self.read())
 
 
+class Located(NamedTuple):
+    """A record with the row that it is from, for messages."""
+
+    record: Record
+    table: Table
+    number: int
+
+    @property
+    def where(self) -> str:
+        return self.table.where(self.number)
+
+
 def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Shard]:
     """`fields` names the texts of a record, such as PAIRS or DOCUMENTS."""
-    columns = parse_columns(config.columns, fields)
+    fields = tuple(fields)
+    names = parse_columns(config.columns, fields)
     if spec == "synthetic":
         read = functools.partial(synthetic.records, config.vocabulary, len(fields))
         return [Shard(files.digest(spec, config.vocabulary, fields), read, len(fields) == 1)]
     if spec.startswith("tfds:"):
-        return [Shard(stamp, read) for stamp, read in tfds.parts(spec, columns, fields)]
+        names, parts = tfds.parts(spec, names, fields)
+        reader = RecordReader(fields, names)
+        return [_table_shard(files.digest(VERSION, own), table, reader) for own, table in parts]
 
-    groups = [files.find(place) for place in files.split_places(spec)]
-    how = config.encoding, columns, fields
-    if fields == PAIRS and len(groups) > 1 and not all(g[0].suffix in TABLE_NAMES for g in groups):
-        if len(groups) > 2 or len(groups[0]) != len(groups[1]):
-            raise UserError(
-                f"{spec} gives {' and '.join(str(len(group)) for group in groups)} files. Aligned "
-                "data is SOURCE,TARGET with as many files on each side; either may be a glob."
-            )
+    groups = _file_groups(spec, config, fields)
+    how = VERSION, config.encoding, names, fields
+    if fields == PAIRS and len(groups) > 1 and not all(_is_table(g[0]) for g in groups):
         return [
-            Shard(files.digest(a.stamp, b.stamp, how), functools.partial(_aligned, a, b, how[0]))
-            for a, b in zip(*groups, strict=True)
+            Shard(
+                files.digest(source.stamp, target.stamp, how),
+                functools.partial(_aligned, source, target, config.encoding),
+            )
+            for source, target in _side_by_side(spec, groups)
         ]
-    return [_one_file(file, *how) for group in groups for file in group]
+    reader = _reader(groups[0][0], config, fields)
+    # The first file decides the order of columns whose names do not.
+    first = groups[0][0].stamp if len(fields) > 1 and not names else None
+    return [
+        _file_shard(file, files.digest(file.stamp, first, how), config.encoding, reader)
+        for group in groups
+        for file in group
+    ]
 
 
 def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Record]:
-    """A whole split in memory, with each document in one piece."""
+    """Reads a whole split into memory.
+
+    `spec` is the value of `data.train`, `data.valid` or `data.test`, and `fields` names the texts
+    of a record, such as `("text", "label")`. Each record is a named tuple of strings with those
+    fields. A field is filled from the column of its name, unless `data.columns` chooses another.
+    Rows with an empty field are skipped and counted. A text file of running text is one record.
+    """
     records: list[Record] = []
-    skipped = 0
+    count = 0
     for shard in open_shards(spec, config, fields):
-        found = [("".join(text for (text,) in shard.read()),)] if shard.running else shard.read()
+        found = shard.read()
+        if shard.running:
+            found = [record_maker(DOCUMENTS)(["".join(text for (text,) in found)])]
         for record in found:
-            if all(text.strip() for text in record):
+            count += 1
+            if is_complete(record):
                 records.append(record)
-            else:
-                skipped += 1
-    report_size(spec, len(records), skipped)
+    report_size(spec, len(records), count - len(records))
     return records
 
 
-def first_row(spec: str, config: DataConfig, *kinds: Sequence[str]) -> list[str]:
-    """The first file's header or first cells, from which a task tells what kind it is given."""
-    file = files.find_all(spec)[0]
-    if file.suffix in JSON_NAMES:
-        objects = json_lines(file.table_lines(config.encoding), file.name)
-        return next((list(item) for _, item in objects), [])
+def read_located(spec: str, config: DataConfig, fields: Fields) -> list[Located]:
+    """As `read_all`, for tables, and with the row of each record."""
+    if spec.startswith("tfds:"):
+        names, parts = tfds.parts(spec, parse_columns(config.columns, fields), fields)
+        return locate(spec, (table() for _, table in parts), RecordReader(fields, names))
+    found = splits.data_files(spec, config)
+    reader = _reader(found[0], config, fields)
+    return locate(spec, (_open(file, config.encoding, reader) for file in found), reader)
+
+
+def locate(spec: str, opened: Iterable[Table], reader: RecordReader) -> list[Located]:
+    """The complete records of a split's tables."""
+    rows = [Located(record, table, n) for table in opened for n, record in reader.read(table)]
+    complete = [row for row in rows if is_complete(row.record)]
+    report_size(spec, len(complete), len(rows) - len(complete))
+    return complete
+
+
+def first_columns(spec: str, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
+    """The columns of the first file, from which a task tells which kind of record it is given."""
+    return _columns_of(_first_file(spec, config), config, *kinds)
+
+
+def _columns_of(file: File, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
+    names = config.columns.split(",") if config.columns else None
     table = tables.open_table(
-        file,
-        config.encoding,
-        config.columns.split(",") if config.columns else None,
-        lambda row: any(known_columns(row, usual) for usual in kinds),
-        is_csv=file.suffix == ".csv",
+        file, config.encoding, names, lambda row: any(columns.has_names(row, x) for x in kinds)
     )
-    return table.header or next((cells for _, cells in table.rows), [])
+    return columns.describe_columns(table.header, table.sample)
 
 
 def holds_pairs(config: DataConfig) -> bool:
-    """Whether the training data has two named columns, or a header that is known for pairs."""
-    spec = config.train or "synthetic"
-    if config.columns or spec == "synthetic" or spec.startswith("tfds:"):
-        return "," in (config.columns or "")
-    if files.find_all(spec)[0].suffix not in TABLE_NAMES:
-        return False
-    row = first_row(spec, config, PAIRS, DOCUMENTS)
-    return bool(known_columns(row, PAIRS) and not known_columns(row, DOCUMENTS))
+    """Whether the training data has prompts and answers, and not documents."""
+    if config.columns:
+        return "," in config.columns
+    found = _training_columns(config)
+    header = [column.title or "" for column in found]
+    is_text = any(title.strip().lower() == "text" for title in header)
+    return columns.has_names(header, PAIRS) and not (is_text or _has_turns(found, None))
 
 
 def holds_conversations(config: DataConfig) -> bool:
     """Whether the training data has `messages`, or ShareGPT's `conversations`."""
-    spec = config.train or "synthetic"
-    if config.columns or spec == "synthetic" or spec.startswith("tfds:"):
+    if config.columns and ("," in config.columns or "+" in config.columns):
         return False
-    is_json = files.find_all(spec)[0].suffix in JSON_NAMES
-    return is_json and bool(known_columns(first_row(spec, config), CONVERSATIONS))
+    return _has_turns(_training_columns(config), config.columns)
+
+
+def _has_turns(found: list[columns.Column], name: str | None) -> bool:
+    """Whether the column of this name, or else of a usual one, holds lists of turns."""
+    header = [column.title or "" for column in found]
+    if name and any(header):
+        index: int | None = columns.named_choice("data.train", header, [name])[0][0]
+    else:
+        (index,) = match_names(header, CONVERSATIONS)
+    if index is None:
+        return False
+    is_json = any(str(value).lstrip().startswith("[{") for value in found[index].values[:5])
+    return found[index].content is Content.NESTED or is_json
 
 
 def report_size(spec: str, usable: int, skipped: int) -> None:
+    name = redact(spec)
     if not usable:
         detail = f": all {skipped:,} example(s) have an empty part" if skipped else ""
-        raise UserError(f"{spec} is empty{detail}. Give a file that has text in it.")
+        raise UserError(f"{name} is empty{detail}. Give a file that has text in it.")
+    log.info("%s: %s record(s) used, %s skipped.", name, f"{usable:,}", f"{skipped:,}")
     if skipped:
         log.warning("Skipped %s example(s) with an empty side or text.", f"{skipped:,}")
-
-
-def _one_file(file: File, encoding: str, columns: list[str] | None, fields: Sequence[str]) -> Shard:
-    stamp = files.digest(file.stamp, encoding, columns, fields)
-    if fields == DOCUMENTS and file.suffix in fasta.SUFFIXES:
-        return Shard(stamp, lambda: ((str(record),) for record in fasta.read(file, encoding)))
-    is_table = file.suffix in TABLE_NAMES and (columns or file.suffix != ".tsv")
-    if fields == DOCUMENTS and not is_table:
-        return Shard(stamp, lambda: _pieces(file.lines(encoding)), running=True)
-    read = read_jsonl if file.suffix in JSON_NAMES else tables.read_table
-    return Shard(stamp, lambda: read(file, encoding, columns, fields))
-
-
-def _pieces(lines: Iterable[str]) -> Iterator[Record]:
-    return (("".join(piece),) for piece in gather(lines, PIECE, len))
 
 
 def gather(items: Iterable[T], enough: int, measure: Callable[[T], int]) -> Iterator[list[T]]:
@@ -157,11 +199,91 @@ def gather(items: Iterable[T], enough: int, measure: Callable[[T], int]) -> Iter
         yield run
 
 
+def is_complete(record: Record) -> bool:
+    return all(map(str.strip, record))
+
+
+def _is_table(file: File) -> bool:
+    return file.suffix in TABLE_SUFFIXES
+
+
+def _file_groups(spec: str, config: DataConfig, fields: Fields) -> list[list[File]]:
+    """Among documents in plain text, a README is one more."""
+    return splits.file_groups(spec, config, lambda file: fields != DOCUMENTS or _is_table(file))
+
+
+def _first_file(spec: str, config: DataConfig) -> File:
+    return splits.file_groups(spec, config, _is_table, quiet=True)[0][0]
+
+
+def _training_columns(config: DataConfig) -> list[columns.Column]:
+    """Those of the first training file, if that is a table."""
+    spec = config.train
+    if not (spec and splits.is_path(spec) and _is_table(file := _first_file(spec, config))):
+        return []
+    return _columns_of(file, config, PAIRS, DOCUMENTS, CONVERSATIONS)
+
+
+def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
+    def usual_titles() -> list[str]:
+        """Of the first training file, so that all splits agree, or else of this split's first."""
+        alone = RecordReader(fields, None)
+
+        def titles(file: File) -> list[str]:
+            table = _open(file, config.encoding, alone)
+            return titles_of(table, alone.choose(table, table.sample))
+
+        for find in (lambda: _first_file(config.training_place, config), lambda: first):
+            with contextlib.suppress(UserError):  # The training data may be gone, or no table.
+                if found := titles(find()):
+                    return found
+        return []
+
+    return RecordReader(fields, parse_columns(config.columns, fields), usual_titles)
+
+
+def _open(file: File, encoding: str, reader: RecordReader) -> Table:
+    return tables.open_table(file, encoding, reader.names, reader.is_header)
+
+
+def _table_shard(stamp: str, table: Callable[[], Table], reader: RecordReader) -> Shard:
+    return Shard(stamp, lambda: map(operator.itemgetter(1), reader.read(table())))
+
+
+def _file_shard(file: File, stamp: str, encoding: str, reader: RecordReader) -> Shard:
+    table, make = functools.partial(_open, file, encoding, reader), record_maker(DOCUMENTS)
+    if reader.fields != DOCUMENTS:
+        return _table_shard(stamp, table, reader)
+    if file.suffix in fasta.SUFFIXES:
+        return Shard(stamp, lambda: (make([str(x)]) for x in fasta.read(file, encoding)))
+    if _is_table(file) and (file.suffix != ".tsv" or reader.names or table().header):
+        return _table_shard(stamp, table, reader)
+
+    def pieces() -> Iterator[Record]:
+        return (
+            make(["".join(run)]) for run in gather(file.lines(encoding, LONGEST_PIECE), PIECE, len)
+        )
+
+    return Shard(stamp, pieces, running=True)
+
+
+def _side_by_side(spec: str, groups: list[list[File]]) -> Iterator[tuple[File, File]]:
+    if len(groups) > 2 or len(groups[0]) != len(groups[1]):
+        raise UserError(
+            f"{spec} gives {' and '.join(str(len(group)) for group in groups)} "
+            "files. Aligned data is SOURCE,TARGET with as many files on each side; either may be "
+            "a glob."
+        )
+    return zip(*groups, strict=True)
+
+
 def _aligned(source: File, target: File, encoding: str) -> Iterator[Record]:
+    _refuse_tables(source, target, encoding)
+    make = record_maker(PAIRS)
     sides = [files.without_line_feeds(file.lines(encoding)) for file in (source, target)]
     for count, pair in enumerate(itertools.zip_longest(*sides)):
         if None not in pair:
-            yield pair
+            yield make(pair)
             continue
         rest = [
             [] if line is None else [line.strip(), *map(str.strip, side)]
@@ -173,3 +295,20 @@ def _aligned(source: File, target: File, encoding: str) -> Iterator[Record]:
                 f"{count + len(rest[1])}. Aligned files need one translation for each line."
             )
         return
+
+
+def _refuse_tables(source: File, target: File, encoding: str) -> None:
+    def has_columns(file: File) -> bool:
+        if _is_table(file) and file.suffix != ".tsv":
+            return True
+        top = [line.strip() for line in itertools.islice(file.lines(encoding), 20)]
+        return any(top) and all("\t" in line for line in top if line)
+
+    if any(map(_is_table, filter(has_columns, (source, target)))) or (
+        has_columns(source) and has_columns(target)
+    ):
+        raise UserError(
+            f"{source.name} and {target.name} look like tables, and SOURCE,TARGET is for aligned "
+            "files with one text a line. To read both as tables, name their folder or a glob, or "
+            "end their names in .tsv."
+        )

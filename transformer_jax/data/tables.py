@@ -1,122 +1,134 @@
-"""The one reader of CSV and tab-separated text."""
+"""Opens a file of any tabular format as a header and rows."""
 
-import csv
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from transformer_jax.data.columns import has_all, indices_of, known_columns, unclear
-from transformer_jax.data.files import File, without_line_feeds
+from transformer_jax.data import delimited, formats
+from transformer_jax.data.files import File
+from transformer_jax.data.headers import Row, find_header
+from transformer_jax.data.json_lines import Objects, json_objects
 from transformer_jax.errors import UserError
 
 Record = tuple[str, ...]
-Row = tuple[int, list[str]]
-"""A line number and its cells."""
-TOP = 20
-"""The lines in which the delimiter and the header are looked for."""
+JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+OBJECT_SUFFIXES = {*JSON_SUFFIXES, ".parquet", ".pq", ".tmx"}
+"""Formats in which each row names its own values."""
+SHEET_SUFFIXES = {".csv", ".xlsx", ".xlsm"}
+TABLE_SUFFIXES = {".tsv", *SHEET_SUFFIXES, *OBJECT_SUFFIXES}
+SAMPLE_ROWS = 200
+"""The rows by which a header is found and the columns are judged."""
+MISSING: Any = type("Missing", (), {"__bool__": lambda _: False, "__str__": lambda _: ""})()
+"""The value of a key that an object lacks."""
 
 
-class Table(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str
     header: list[str] | None
-    rows: Iterator[Row]
-    """Without the empty ones."""
-    delimiter: str
+    """Of objects, it grows when a later one has a new key."""
+    sample: list[list[Any]]
+    """The cells of the first rows, which `rows` gives too."""
+    rows: Iterator[tuple[int, list[Any]]]
+    """Each row that is not empty, with its number."""
+    unit: str = "line"
+    """What the numbers count."""
+    delimiter: str | None = None
+    has_objects: bool = False
+    """The cells are of any type, and not only text."""
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
 
 
 def open_table(
     file: File,
     encoding: str,
-    columns: Sequence[str] | None,
-    is_header: Callable[[list[str]], object],
+    columns: Sequence[str] | None = None,
+    is_header: Callable[[list[str]], bool] = lambda _: False,
     *,
-    is_csv: bool,
-    least: int = 2,
+    is_csv: bool = False,
 ) -> Table:
-    """CSV has a header, with `least` cells or more. Tab-separated text has one only if it is named
-    in `columns` or known by `is_header`, and unless that is quoted, quotation marks are text."""
-    lines = file.table_lines(encoding)
-    top = list(itertools.islice(lines, TOP))
-    delimiter = _detect_delimiter(top) if is_csv else "\t"
-    cells = [[cell.strip().strip('"') for cell in line[:10_000].split(delimiter)] for line in top]
-    filled = [sum(map(bool, row)) for row in cells]
-    if names := [column for column in columns or [] if not column.isdecimal()]:
-        at = next((i for i, row in enumerate(cells) if has_all(row, names)), None)
-    else:
-        at = next((i for i, row in enumerate(cells) if is_header(row)), None)
-        if at and max(filled[:at]) >= filled[at]:  # A title has fewer cells than its table.
-            if not columns:
-                raise UserError(
-                    f"{file.name}, line {at + 1}: this looks like the header, but there are full "
-                    "rows above it. Remove those, or choose the columns with data.columns."
-                )
-            at = None
-    if at is None and (is_csv or names):
-        at = next((i for i, count in enumerate(filled) if count >= least), 0)
-    first = at or 0
-    rest, opening = itertools.chain(top[first:], lines), "".join(top[first : first + 1])
-    if is_csv or (at is not None and opening.startswith('"')):
-        delimiter = delimiter if delimiter in opening else ","  # One column shows no delimiter.
-        rows = _quoted_rows(rest, file.name, delimiter, first)
-    else:
-        rows = _filled(enumerate((x.split("\t") for x in without_line_feeds(rest)), first + 1))
-    return Table(None if at is None else next(rows, (0, []))[1], rows, delimiter)
+    """`columns` is what the user named, and `is_header` recognises a header by its names.
+
+    With `is_csv`, text is read as CSV whatever the file's name.
+    """
+    if file.suffix in OBJECT_SUFFIXES:
+        return from_objects(file.name, *read_objects(file, encoding))
+    rows, delimiter = read_cells(file, encoding, is_csv=is_csv)
+    expected = is_csv or file.suffix in SHEET_SUFFIXES
+    return from_cells(file.name, rows, delimiter, columns, is_header, header_expected=expected)
 
 
-def read_table(
-    file: File, encoding: str, columns: list[str] | None, usual: Sequence[str]
-) -> Iterator[Record]:
-    """The cells of `columns`, or without those, of the columns that have the `usual` content."""
-    header, rows, _ = open_table(
-        file,
-        encoding,
-        columns,
-        lambda row: known_columns(row, usual),
-        is_csv=file.suffix == ".csv",
-        least=min(len(usual), 2),
-    )
-    indices: list[int] = []
-    for number, cells in rows:
-        first = not indices
-        indices = indices or indices_of(file.name, header, columns, usual)
-        if max(indices) >= len(cells):
-            raise UserError(
-                f"{file.name}, line {number}: {len(cells)} column(s), where {max(indices) + 1} are "
-                "needed. Separate the columns with tabs (or commas, in a .csv file), "
-                "or give two aligned files as SOURCE,TARGET."
-            )
-        guessed = first and not (columns or known_columns(header or [], usual))
-        if guessed and len(cells) > len(usual) and cells[indices[0]].isdecimal():
-            raise unclear(file.name, f"its first column holds a number, {cells[indices[0]]}", usual)
-        yield tuple(cells[i] for i in indices)
+def read_objects(file: File, encoding: str) -> tuple[Objects, str]:
+    """The objects of a file with one of OBJECT_SUFFIXES, and what their numbers count."""
+    if file.suffix in JSON_SUFFIXES:
+        return json_objects(file.table_lines(encoding), file.name, is_json=file.suffix == ".json")
+    if file.suffix == ".tmx":
+        return formats.tmx_objects(file), "unit"
+    return formats.parquet_objects(file), "row"
 
 
-def _detect_delimiter(top: list[str]) -> str:
-    import clevercsv
-
-    sample = "".join(top)[:10_000] or "\n"
-    dialect = clevercsv.Detector().detect(sample, delimiters=list(",;\t|"))
-    return (dialect and dialect.delimiter) or ","
-
-
-def _quoted_rows(lines: Iterable[str], name: str, delimiter: str, skipped: int) -> Iterator[Row]:
-    """The first is the header, and no other has more cells."""
-    reader: Any = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    width = 0
-    try:
-        for number, cells in _filled((skipped + reader.line_num, cells) for cells in reader):
-            width = width or len(cells)
-            if any(cell.strip() for cell in cells[width:]):
-                raise UserError(
-                    f"{name}, line {number}: {len(cells)} cells under a header of {width}. "
-                    f'Put "quotation marks" around text that holds {delimiter!r}.'
-                )
-            yield number, cells
-    except csv.Error as error:
-        raise UserError(
-            f"{name}, line {skipped + reader.line_num}: not valid CSV ({error}). Check its "
-            "quotation marks and line ends."
-        ) from None
+def read_cells(
+    file: File, encoding: str, *, is_csv: bool = False
+) -> tuple[Iterator[Row], str | None]:
+    """All rows of a sheet or of delimited text, the empty ones too, and any delimiter."""
+    if file.suffix in SHEET_SUFFIXES - {".csv"}:
+        return formats.excel_rows(file), None
+    return delimited.split_rows(file, encoding, is_csv=is_csv or file.suffix == ".csv")
 
 
-def _filled(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row for row in rows if any(cell.strip() for cell in row[1]))
+def from_cells(
+    name: str,
+    rows: Iterator[Row],
+    delimiter: str | None,
+    columns: Sequence[str] | None,
+    is_header: Callable[[list[str]], bool],
+    *,
+    header_expected: bool,
+) -> Table:
+    rows = (row for row in rows if row[1] and (row[1][0].strip() or "".join(row[1]).strip()))
+    top = list(itertools.islice(rows, SAMPLE_ROWS))
+    top = top[1:] if top and top[0][1][0] == "sep=" else top
+    at = find_header(name, top, columns, is_header, expected=header_expected)
+    header, top = (None, top) if at is None else (top[at][1], top[at + 1 :])
+    sample = [cells for _, cells in top if cells != header]
+    if header is None and sample:
+        # Cells past the usual width are a fault of their own rows, and make no column.
+        width = Counter(map(len, sample)).most_common(1)[0][0]
+        sample = [cells[:width] for cells in sample]
+    unit = "line" if delimiter else "row"
+    return Table(name, header, sample, itertools.chain(top, rows), unit, delimiter)
+
+
+def from_objects(name: str, objects: Objects, unit: str) -> Table:
+    header: list[str] = []
+    known: set[str] = set()
+
+    def cells_of(item: Mapping[str, Any]) -> list[Any]:
+        if isinstance(item.get("translation"), dict):  # the layout of Hugging Face's data sets
+            item = item["translation"]
+        if not item.keys() <= known:
+            header.extend(key for key in item if key not in known)
+            known.update(item)
+        return [item.get(key, MISSING) for key in header]
+
+    rows = ((number, cells_of(item)) for number, item in objects)
+    top = list(itertools.islice(rows, SAMPLE_ROWS))
+    sample = [cells for _, cells in top]
+    return Table(name, header, sample, itertools.chain(top, rows), unit, has_objects=True)
+
+
+def check_width(table: Table, number: int, cells: list[str], width: int) -> None:
+    """Refuses a row of text that has more cells than its table has columns."""
+    if not any(cell.strip() for cell in cells[width:]):
+        return
+    usual = "under a header of" if table.header else "where other lines have"
+    advice = f'Put "quotation marks" around text that holds {table.delimiter!r}.'
+    if table.delimiter == "\t":
+        advice = "Remove the tab from its text."
+    elif table.delimiter is None:
+        advice = "Give each column a name."
+    raise UserError(f"{table.where(number)}: {len(cells)} cells {usual} {width}. {advice}")

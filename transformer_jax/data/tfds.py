@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from transformer_jax.data.files import digest
-from transformer_jax.data.json_lines import read_objects
-from transformer_jax.data.tables import Record
+from transformer_jax.data.tables import Table, from_objects
 from transformer_jax.errors import UserError
 
 _reading = threading.Lock()
@@ -19,28 +18,29 @@ PART = 200_000
 
 def parts(
     spec: str, columns: list[str] | None, fields: Sequence[str]
-) -> list[tuple[str, Callable[[], Iterator[Record]]]]:
-    """A stamp and a reader for each part of a prepared data set, found in TFDS_DATA_DIR."""
+) -> tuple[list[str] | None, list[tuple[str, Callable[[], Table]]]]:
+    """The columns to read, and a stamp and a table for each part of a data set in TFDS_DATA_DIR."""
     builder, split, size = open_split(spec)
     if columns is None and len(fields) > 1:
         # Features are sorted by name, so their order says nothing of the direction.
         columns = list(builder.info.supervised_keys or fields)
 
-    def read(first: int) -> Iterator[Record]:
+    def read(first: int) -> Table:
         source = builder.as_data_source(split)
 
         def examples() -> Iterator[Any]:
             for start in range(first, min(first + PART, size), 1000):
                 yield from source.__getitems__(list(range(start, min(start + 1000, size))))
 
-        return read_objects(enumerate(examples(), first + 1), spec, columns, fields)
+        return from_objects(spec, enumerate(examples(), first + 1), "example")
 
     modified = [
         (file.name, file.stat().length, file.stat().mtime)
         for file in sorted(builder.data_path.iterdir())
     ]
     stamp = digest(str(builder.data_path), modified, split, columns, fields)
-    return [(digest(stamp, at), functools.partial(read, at)) for at in range(0, size, PART)]
+    starts = range(0, size, PART)
+    return columns, [(digest(stamp, at), functools.partial(read, at)) for at in starts]
 
 
 def _prepared(name: str) -> Any:

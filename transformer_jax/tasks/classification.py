@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data import sources
-from transformer_jax.data.columns import known_columns
+from transformer_jax.data import columns, contents, labels, sources
+from transformer_jax.data.column_names import match_names
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.numbers import number, read_numbers
+from transformer_jax.data.contents import Content
+from transformer_jax.data.numbers import number
+from transformer_jax.data.records import record_maker
 from transformer_jax.data.tables import Record
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.layers.dropout import Key
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
 from transformer_jax.tasks.encoding import Encoded, EncoderTask
 
-FIELDS = {2: sources.LABELLED, 3: sources.LABELLED_PAIRS}
+FIELDS = {2: columns.LABELLED, 3: columns.LABELLED_PAIRS}
 
 
 class Classification(EncoderTask):
@@ -30,22 +32,12 @@ class Classification(EncoderTask):
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Record]:
-        if config.columns:
-            count = config.columns.count(",") + 1
-        else:
-            row = sources.first_row(spec, config, *FIELDS.values())
-            count = next((n for n in (3, 2) if known_columns(row, FIELDS[n])), len(row) or 2)
-        if count not in FIELDS:
-            raise UserError(
-                f"{spec} has {count} column(s). Name the text, or two texts, and then the label "
-                "with data.columns."
-            )
-        rows = sources.read_all(spec, config, FIELDS[count])
-        labels = [row[-1].strip() for row in rows]
-        if any("," in label for label in labels):
-            numbers = read_numbers(labels, lambda row: f"{spec}, row {row + 1}")
-            labels = labels if np.isnan(numbers).any() else list(map(str, numbers))
-        return [(*row[:-1], label) for row, label in zip(rows, labels, strict=True)]
+        fields = _fields_of(spec, config)
+        rows, make = sources.read_located(spec, config, fields), record_maker(fields)
+        return [
+            make((*row.record[:-1], label))
+            for row, label in zip(rows, labels.read_labels(rows), strict=True)
+        ]
 
     @classmethod
     def texts(cls, example: Record) -> Sequence[str]:
@@ -54,17 +46,16 @@ class Classification(EncoderTask):
     @classmethod
     def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
         names, known = {example[-1] for example in examples}, facts.get("classes", [])
-        numbers = [number(name) for name in names]
-        if all(map(math.isfinite, numbers)) and not all(n.is_integer() for n in numbers):
-            labels = known if len(known) == 1 else ["score"]
+        if labels.are_scores(names):
+            classes = known if len(known) == 1 else ["score"]
         elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
             raise UserError(
                 f"The {len(examples)} examples have {len(names)} different label(s), such as "
                 f"{min(names)[:40]!r}. Name the text and then the label with data.columns."
             )
         else:
-            labels = encoding.choose_labels(names, known)
-        return {"classes": labels, "pairs": len(examples[0]) == 3}
+            classes = encoding.choose_labels(names, known)
+        return {"classes": classes, "pairs": len(examples[0]) == 3}
 
     def as_row(self, example: Record) -> dict[str, Any]:
         return dict(zip(FIELDS[len(example)], example, strict=True))
@@ -139,7 +130,26 @@ class Classification(EncoderTask):
         return result
 
     def show(self, given: Any, result: Result) -> str:
-        return f"{result.get('label', '')}\t{result['score']:.4f}".lstrip("\t")
+        return f"{printable(result.get('label', ''))}\t{result['score']:.4f}".lstrip("\t")
+
+
+def _fields_of(spec: str, config: DataConfig) -> columns.Fields:
+    """Whether the data has one text before each label, or two."""
+    if config.columns:
+        if (count := config.columns.count(",") + 1) not in FIELDS:
+            raise UserError(
+                f"data.columns names {count} column(s). Name the text, or two texts, and then "
+                "the label."
+            )
+        return FIELDS[count]
+    found = sources.first_columns(spec, config, *FIELDS.values())
+    header = [column.title or "" for column in found]
+    if columns.has_names(header, FIELDS[3]):
+        return FIELDS[3]
+    if match_names(header, FIELDS[2])[0] is not None:
+        return FIELDS[2]
+    texts = [c for c in found[:-1] if c.content is Content.TEXT and not c.is_metadata]
+    return FIELDS[3 if len(texts) == 2 and not contents.holds_prose(found[-1].values) else 2]
 
 
 def class_scores(truth: np.ndarray, told: np.ndarray, classes: int) -> Scores:

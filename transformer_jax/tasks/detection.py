@@ -16,7 +16,7 @@ from transformer_jax.data.coco import Scene
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Arrays
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.extras import need
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key
@@ -214,7 +214,7 @@ class Detection(PictureTask):
             f"{one['label']} {one['score']:.2f} {[round(edge) for edge in one['box']]}"
             for one in result["objects"]
         )
-        return "\t".join([str(given), *parts])
+        return "\t".join(map(printable, [str(given), *parts]))
 
 
 def _surest(found: Sequence[Result], threshold: float) -> list[int]:

@@ -16,10 +16,11 @@ from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Listed
 from transformer_jax.data.files import digest
 from transformer_jax.data.holdout import read_splits
+from transformer_jax.data.labels import label_key
 from transformer_jax.data.spelling import spell
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.batched import Input
@@ -180,7 +181,7 @@ def choose_labels(found: Iterable[str], known: Sequence[str]) -> list[str]:
     """The starting model's labels if the data uses those, by name or number, or else its own."""
     own = sorted(set(found), key=lambda name: (len(name) * name.isdecimal(), name))
     numbers = {_label_number(name, known) for name in own}
-    by_name = not any(name.isdecimal() for name in own)
+    by_name = not any(label_key(name).isdecimal() for name in own)
     fits = None not in numbers and (by_name or len(numbers) == len(known))
     return list(known) if fits else own
 
@@ -189,7 +190,8 @@ def label_numbers(names: Iterable[str], labels: Sequence[str]) -> dict[str, int]
     numbers = {name: _label_number(name, labels) for name in set(names)}
     if unknown := sorted(name for name, number in numbers.items() if number is None):
         raise UserError(
-            f"The data has the label {unknown[0]!r}, and the model's are {', '.join(labels)}. "
+            f"The data has the label {unknown[0]!r}, and the model's are "
+            f"{printable(', '.join(labels))}. "
             "Use those, or their numbers from 0. If that is a header, name data.columns."
         )
     return {name: number or 0 for name, number in numbers.items()}
@@ -198,9 +200,9 @@ def label_numbers(names: Iterable[str], labels: Sequence[str]) -> dict[str, int]
 def _label_number(name: str, labels: Sequence[str]) -> int | None:
     if name in labels:
         return labels.index(name)
-    folded = [label.casefold() for label in labels]
-    if name.casefold() in folded:
-        return folded.index(name.casefold())
+    name, keys = label_key(name), list(map(label_key, labels))
+    if name in keys:
+        return keys.index(name)
     # Among labels that are numbers themselves, a number is a name and never a place.
-    is_place = name.isdecimal() and not any(label.isdecimal() for label in labels)
+    is_place = name.isdecimal() and not any(map(str.isdecimal, keys))
     return int(name) if is_place and int(name) < len(labels) else None

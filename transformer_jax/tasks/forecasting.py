@@ -23,7 +23,7 @@ from transformer_jax.data.files import digest
 from transformer_jax.data.series import Series, read_series
 from transformer_jax.data.spelling import Spelled
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.batched import in_rows
@@ -125,7 +125,7 @@ class Forecasting(Task):
             )
         if unknown := [name for name in table.names if name not in scales]:
             raise UserError(
-                f"{table.file} has {unknown[0]}, and this run has {', '.join(scales)}. "
+                f"{table.file} has {unknown[0]!r}, and this run has {list(scales)}. "
                 "Set data.columns."
             )
         mean, deviation = np.transpose([scales[name] for name in table.names])
@@ -245,7 +245,7 @@ class Forecasting(Task):
     ) -> list[views.View]:
         """Among the first series' patches, each named by its last date."""
         table, past = self.latest(given)
-        ends = table.dates[-self.context :][patch_steps(self.setup.model)[:, -1]]
+        ends = table.local_dates[-self.context :][patch_steps(self.setup.model)[:, -1]]
         patches = Spelled.each(ends.astype(str))
         return views.labelled(
             views.weights_of_one(model, [np.float32(past[0])]), encoder=(patches, patches)
@@ -260,7 +260,7 @@ class Forecasting(Task):
         writer.writerow(["date", "series", *BANDS])
         for name, bands in result["series"].items():
             for date, *values in zip(result["dates"], *bands.values(), strict=True):
-                writer.writerow([date, name, *(f"{value:.12g}" for value in values)])
+                writer.writerow([date, printable(name), *(f"{value:.12g}" for value in values)])
         return text.getvalue().rstrip("\n")
 
 

@@ -13,7 +13,7 @@ from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Arrays
 from transformer_jax.data.pictures import Labelled
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Work
@@ -57,7 +57,7 @@ class ImageClassification(PictureTask):
     def learn(cls, examples: Sequence[Labelled], facts: dict[str, Any]) -> dict[str, Any]:
         if len(names := {example.label for example in examples}) < 2:
             raise UserError(
-                f"All pictures are of one class, {min(names)}. Give each class a folder."
+                f"All pictures are of one class, {min(names)!r}. Give each class a folder."
             )
         known = facts.get("classes", [])
         return {"classes": encoding.choose_labels(names, known if len(known) == len(names) else [])}
@@ -156,4 +156,4 @@ class ImageClassification(PictureTask):
         return result
 
     def show(self, given: Any, result: Result) -> str:
-        return f"{given}\t{result['label']}\t{result['score']:.4f}"
+        return f"{printable(str(given))}\t{printable(result['label'])}\t{result['score']:.4f}"

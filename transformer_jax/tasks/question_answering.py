@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data import annotated
-from transformer_jax.data.annotated import Question
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.offsets import Span, token_spans
+from transformer_jax.data.questions import Question, read_questions
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.layers.dropout import Key
@@ -48,7 +47,7 @@ class QuestionAnswering(EncoderTask):
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Question]:
-        return annotated.read_questions(spec, config)
+        return read_questions(spec, config)
 
     @classmethod
     def texts(cls, example: Question) -> Sequence[str]:

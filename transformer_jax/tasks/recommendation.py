@@ -21,7 +21,7 @@ from transformer_jax.data.files import digest
 from transformer_jax.data.histories import History, read_histories, split_items
 from transformer_jax.data.spelling import Spelled
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.hardware import Compute
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.batched import in_batches, power_of_two
@@ -67,7 +67,7 @@ class Recommendation(Task):
         train = [own._replace(items=own.items[:-2] or own.items) for own in every]
         valid = [own._replace(items=own.items[:-1]) for own in every if len(own.items) > 2]
         if not valid or not (usable := [own for own in train if len(own.items) > 1]):
-            raise UserError(f"No history in {data.train} has four items. Check data.columns.")
+            raise UserError("No history in data.train has four items. Check data.columns.")
         counts = Counter(item for own in train for item in own.items)
         items = known.facts["items"] if known else sorted({i for own in every for i in own.items})
         repeats = 1 - sum(len(set(own.items)) for own in train) / counts.total() >= REPEATS
@@ -234,7 +234,7 @@ class Recommendation(Task):
         return [one["item"] for one in result["items"]]
 
     def show(self, given: Any, result: Result) -> str:
-        return "\t".join(self.brief(result))
+        return "\t".join(map(printable, self.brief(result)))
 
 
 @jax.jit

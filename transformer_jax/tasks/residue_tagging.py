@@ -8,10 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax.data import fasta, files, sources
-from transformer_jax.data.columns import has_all
 from transformer_jax.data.config import DataConfig
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, printable
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
 from transformer_jax.tasks.classification import class_scores
@@ -37,18 +36,21 @@ class ResidueTagging(TokenTask):
     def read(cls, spec: str, config: DataConfig) -> list[Chain]:
         """`SEQUENCES,LABELS[,MASK]` in FASTA, matched by name, or a table with those columns."""
         found = files.find_all(spec)
-        if found[0].suffix not in fasta.SUFFIXES:
-            header = sources.first_row(spec, config, FIELDS[:2])
-            count = (
-                config.columns.count(",") + 1 if config.columns else 2 + has_all(header, ["mask"])
-            )
-            rows = sources.read_all(spec, config, FIELDS[: max(count, 2)])
-            return [_chain(f"{spec}, row {number}", *row) for number, row in enumerate(rows, 1)]
+        if not any(file.suffix in fasta.SUFFIXES for file in found):
+            if config.columns:
+                has_mask = config.columns.count(",") > 1
+            else:
+                columns = sources.first_columns(spec, config, FIELDS[:2])
+                has_mask = any("mask" in (column.title or "").lower() for column in columns)
+            rows = sources.read_located(spec, config, FIELDS[: 2 + has_mask])
+            return [_chain(row.where, *row.record) for row in rows]
         if len(found) not in (2, 3):
-            raise UserError(f"{spec} has no labels. Give FASTA files as SEQUENCES,LABELS[,MASK].")
+            raise UserError(
+                f"{found[0].name} has no labels. Give FASTA files as SEQUENCES,LABELS[,MASK]."
+            )
         others, chains = [dict(fasta.records(file, config.encoding)) for file in found[1:]], []
         for name, letters in fasta.records(found[0], config.encoding):
-            where = f"{found[0].name}, record {name}"
+            where = f"{found[0].name}, record {printable(name)}"
             chains.append(_chain(where, letters, *(other.get(name, "") for other in others)))
         sources.report_size(spec, len(chains), 0)
         return chains

@@ -9,11 +9,11 @@ import numpy as np
 import regex
 from jax.sharding import Mesh
 
-from transformer_jax.data import annotated
-from transformer_jax.data.annotated import Tagged
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.offsets import Span, token_spans
+from transformer_jax.data.tagged import Tagged, read_tagged
 from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.errors import UserError, printable
 from transformer_jax.tasks import encoding
 from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
 from transformer_jax.tasks.encoding import Encoded
@@ -35,7 +35,7 @@ class Tagging(TokenTask):
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Tagged]:
-        return annotated.read_tagged(spec, config)
+        return read_tagged(spec, config)
 
     @classmethod
     def texts(cls, example: Tagged) -> Sequence[str]:
@@ -44,7 +44,14 @@ class Tagging(TokenTask):
     @classmethod
     def learn(cls, examples: Sequence[Tagged], facts: dict[str, Any]) -> dict[str, Any]:
         tags = {tag for example in examples for tag in example.tags}
-        return {"tags": encoding.choose_labels(tags, facts.get("tags", []))}
+        names = encoding.choose_labels(tags, facts.get("tags", []))
+        is_resumed = names == facts.get("tags") and all(map(str.isdecimal, names))
+        if all(regex.fullmatch(r"(LABEL_)?-?\d+", name) for name in names) and not is_resumed:
+            raise UserError(
+                "The tags are numbers, which do not say what is an entity, or where one begins. "
+                "Give their names in order from 0, as in data.tags=O,B-PER,I-PER"
+            )
+        return {"tags": names}
 
     def _tokenise(self, text: str, words: Sequence[Span]) -> tuple[list[int], list[int | None]]:
         """The text's ids, and each word's first token. A word of invisible characters has none."""
@@ -137,7 +144,7 @@ class Tagging(TokenTask):
         return result["entities"]
 
     def show(self, given: Any, result: Result) -> str:
-        return "\t".join(f"{entity['label']}: {entity['text']}" for entity in result["entities"])
+        return "\t".join(printable(f"{x['label']}: {x['text']}") for x in result["entities"])
 
 
 def _spans_of(words: Sequence[str]) -> list[Span]:
@@ -154,7 +161,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
         mark, label = (tag[0], tag[2:]) if regex.match("[BIESLU]-.", tag) else ("S", tag)
         if is_open and mark in "IEL" and found[-1].label == label:
             found[-1] = found[-1]._replace(last=place)
-        elif tag != "O":
+        elif tag not in ("O", "0"):
             found.append(Entity(label, place, place))
         is_open = mark in "BI"
     return found
