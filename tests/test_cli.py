@@ -120,7 +120,7 @@ def test_a_trained_models_shape_cannot_be_overridden(command, translation_run):
 
 
 HOST_PROGRAM = """
-import logging, random, signal, sys
+import csv, logging, random, signal, sys
 import transformer_jax.cli
 assert "jax" not in sys.modules
 import jax
@@ -130,6 +130,7 @@ settings = list(jax.config.values)
 def host():
     loggers = [logging.getLogger(name) for name in ("", "transformer_jax", "absl", "asyncio")]
     return {key: jax.config.values[key] for key in settings} | {
+        "csv": csv.field_size_limit(),
         "random": random.getstate(),
         "hooks": (sys.unraisablehook, sys.excepthook, signal.getsignal(signal.SIGTERM)),
         "loggers": [(x.handlers[:], x.filters[:], x.propagate) for x in loggers],

@@ -31,17 +31,20 @@ def test_a_message_has_no_password_or_token(given, shown):
 
 
 @pytest.fixture
-def url(pairs_file, monkeypatch):
+def server(pairs_file, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=pairs_file.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://me:hunter2@127.0.0.1:{server.server_port}/pairs.tsv?token=hunter2"
+        yield server
         server.shutdown()
 
 
-def test_a_run_keeps_no_secret_and_resumes_by_the_same_command(url, tmp_path, caplog):
+def test_a_run_keeps_no_secret_and_resumes_with_the_server_down(server, tmp_path, caplog):
+    url = f"http://me:hunter2@127.0.0.1:{server.server_port}/pairs.tsv?token=hunter2"
     tiny.train("translation", tmp_path, url)
+    server.shutdown()
+    server.server_close()
     assert tiny.train("translation", tmp_path, url).metrics[-1]["step"] == 12
     assert not [path for path in tiny.contents(tmp_path) if b"hunter2" in path.read_bytes()]
     assert "hunter2" not in caplog.text

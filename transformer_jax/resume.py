@@ -38,7 +38,10 @@ MAY_CHANGE = (
     *("decode.", "data.bleu_tokenizer", "data.max_skipped"),
     *set(PLACES) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
 )
-DEVICE_CHOICES = ("train.accumulate", "train.peak_teraflops", "compute.remat", "compute.attention")
+DEVICE_CHOICES = (
+    *("mesh.data", "mesh.fsdp", "train.accumulate", "train.peak_teraflops"),
+    *("compute.remat", "compute.attention"),
+)
 """These suit one machine. On another they are chosen again, unless the user gives them."""
 BEFORE_THEY_EXISTED = {"data.max_skipped": 1.0}
 """How a run behaved whose config lacks a setting, where that is not the setting's default."""
@@ -91,9 +94,9 @@ def request_facts(request: Request, config: Config) -> dict[str, Any]:
     return {"preset": request.preset, "fitted": fitted}
 
 
-def machine_facts(microbatches: int) -> dict[str, Any]:
-    """For `run.json`: the devices, and the number of microbatches that was chosen for them."""
-    return {"devices": _devices(), "microbatches": microbatches}
+def machine_facts(choices: Overrides) -> dict[str, Any]:
+    """For `run.json`: the devices, and the settings that were chosen for them."""
+    return {"devices": _devices(), "choices": choices}
 
 
 def _devices() -> str:
@@ -131,9 +134,10 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
     config = saved.overridden(old | changes | _mesh(request, saved)).overridden(decode)
     for key in SPLITS:
         check_not_redacted(config.flat()[key] or "")
+    if not _is_same_machine(saved, config, facts):
+        config = with_automatic_choices(request, config)
     _report_kept(request, config, facts)
-    same_machine = _is_same_machine(saved, config, facts)
-    return config if same_machine else with_automatic_choices(request, config)
+    return config
 
 
 def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> None:
@@ -187,17 +191,14 @@ def _names_another_preset(request: Request, saved: Config, facts: Mapping[str, A
 
 
 def _mesh(request: Request, saved: Config) -> dict[str, Any]:
-    """The user's mesh, or the run's, or if that needs other devices, the nearest to it."""
-    if any(key.startswith("mesh.") for key in request.user_keys):
-        return flatten(request.config.mesh.model_dump(), "mesh.")
-    devices = jax.device_count()
-    with contextlib.suppress(UserError):
-        saved.mesh.shape(devices)
-        return {}
-    tensor = math.gcd(saved.mesh.tensor, devices)
-    fsdp = math.gcd(saved.mesh.fsdp, devices // tensor)
-    log.info("The run's mesh needs other devices, so mesh.fsdp=%d mesh.tensor=%d.", fsdp, tensor)
-    return flatten(type(saved.mesh)(fsdp=fsdp, tensor=tensor).model_dump(), "mesh.")
+    """The run's mesh, unless the user gives another or it needs other devices."""
+    own, asked = (flatten(x.mesh.model_dump(), "mesh.") for x in (saved, request.config))
+    given, devices = asked.keys() & request.user_keys, jax.device_count()
+    if all(asked[key] == own[key] for key in given):
+        with contextlib.suppress(UserError):
+            saved.mesh.shape(devices)
+            return own
+    return asked if given else asked | {"mesh.tensor": math.gcd(saved.mesh.tensor, devices)}
 
 
 def _is_same_machine(saved: Config, config: Config, facts: Mapping[str, Any]) -> bool:
@@ -210,12 +211,10 @@ def with_automatic_choices(request: Request, config: Config) -> Config:
 
 
 def earlier_choices(saved: Config, config: Config, folder: RunFolder) -> dict[str, Any]:
-    """What `auto` chose before on this machine. Another choice would give other dropout."""
-    facts = folder.facts
-    automatic = config.train.accumulate == saved.train.accumulate == "auto"
-    if automatic and "microbatches" in facts and _is_same_machine(saved, config, facts):
-        return {"train.accumulate": facts["microbatches"]}
-    return {}
+    """What `auto` chose before on this machine. Other choices would not give the same bits."""
+    facts, old, new = folder.facts, saved.flat(), config.flat()
+    choices = facts.get("choices", {}) if _is_same_machine(saved, config, facts) else {}
+    return {key: value for key, value in choices.items() if old[key] == new[key] == "auto"}
 
 
 def check_data(folder: RunFolder, fingerprints: Mapping[str, str]) -> None:

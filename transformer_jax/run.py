@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from typing import Any
 
 import jax
 
@@ -56,8 +55,11 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
     valid = experiment.task.batches(data.valid, experiment.config.train.batch)
     given = {} if resuming else experiment.pretrained_weights(trainer)
     settings = without_secrets(experiment.config)
-    facts: dict[str, Any] = {"fingerprints": data.fingerprints}
-    facts |= resume.machine_facts(trainer.config.microbatches)
+    choices = {
+        "train.accumulate": trainer.config.microbatches,
+        "mesh.fsdp": trainer.mesh.shape["fsdp"],
+    }
+    facts = {"fingerprints": data.fingerprints, **resume.machine_facts(choices)}
 
     def claim() -> None:
         lease.acquire()
@@ -73,7 +75,7 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
         if not folder.has(CONFIG):
             raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
         progress = Loop(trainer, data.batches, valid, folder, lease).run(given)
-        return _report(experiment, folder, progress, trainer.config.microbatches)
+        return _report(experiment, folder, progress, choices)
     finally:
         lease.release()
 
@@ -113,10 +115,10 @@ def _fitted_trainer(experiment: Experiment, choices: Overrides) -> Trainer:
 
 
 def _report(
-    experiment: Experiment, folder: RunFolder, progress: Progress, microbatches: int
+    experiment: Experiment, folder: RunFolder, progress: Progress, choices: Overrides
 ) -> Run:
     config, origin = experiment.config, SavedRun(folder)
-    merged = config.overridden({"model.lora_rank": 0, "train.accumulate": microbatches})
+    merged = config.overridden({"model.lora_rank": 0, **choices})
     task = type(experiment.task)(merged, experiment.task.known)
     best = Predictor(merged, task, origin)
     valid = experiment.data.valid

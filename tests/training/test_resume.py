@@ -151,16 +151,21 @@ def test_another_preset_or_task_is_refused(copy, pairs_file, recorded, preset, k
 
 @pytest.mark.parametrize("source", ["translation", "config.yaml"])
 def test_choices_made_for_other_devices_are_made_again(copy, source):
-    choices = {"mesh.fsdp": 8, "train.accumulate": 4, "compute.attention": "cudnn"}
+    choices = {
+        "mesh.fsdp": 4,
+        "mesh.tensor": 2,
+        "train.accumulate": 4,
+        "compute.attention": "cudnn",
+    }
     edit(copy, choices, devices="8 x NVIDIA H100")
     config = resumed(copy, copy / source if "." in source else source)
-    assert config.mesh.fsdp == 1
-    assert config.train.accumulate == config.compute.attention == "auto"
+    assert config.mesh.tensor == 1
+    assert config.mesh.fsdp == config.train.accumulate == config.compute.attention == "auto"
     assert resumed(copy, overrides={"train.accumulate": 4}).train.accumulate == 4
 
 
 def test_on_the_same_devices_an_automatic_choice_stays(copy):
-    edit(copy, microbatches=4)
+    edit(copy, choices={"train.accumulate": 4})
     config = resumed(copy)
     assert resume.earlier_choices(config, config, RunFolder(copy)) == {"train.accumulate": 4}
 
@@ -197,3 +202,8 @@ def test_a_cut_file_that_a_model_needs_is_named(copy, name):
     (copy / name).write_bytes((copy / name).read_bytes()[: 35 if "yaml" in name else 1])
     with pytest.raises(tj.UserError, match=f"{name} is (cut short|damaged)"):
         tj.load(copy)
+
+
+def test_a_run_inside_its_data_folder_resumes(copy, pairs_file, tmp_path):
+    shutil.copy(pairs_file, tmp_path)
+    assert tiny.train("translation", copy, tmp_path).metrics[-1]["step"] == 12
