@@ -42,6 +42,8 @@ def read(path, fields=PAIRS, **settings):
         ("a.tsv", lines("{1}\t{2}", "English\tGerman\n")),
         ("a.tsv", lines("{1}\t{2}", "en-GB\tde_DE\n")),
         ("a.tsv", lines("{1}\t{2}", "Source text\tTarget text\n")),
+        ("a.tsv", lines("{1}\t{2}", '"source"\t"target"\n')),
+        ("a.csv", lines("{1},{2}", "question,context\n")),
         ("a.csv", lines("{1},{2}")),
         ("a.csv", lines("{1},{2}", "Frage,Antwort\n")),
         ("a.csv", lines("{},{},{}", ",0,1\n")),
@@ -144,6 +146,10 @@ def test_a_key_that_first_appears_late_is_used_or_refused(save):
     )
     with pytest.raises(UserError, match="column hint would be left out"):
         read(save("a.jsonl", early + json_lines(late | {"hint": "One and two."})))
+
+
+def test_one_column_beside_an_unnamed_index_has_a_header(save):
+    assert read(save("a.csv", lines("{},{}", ",Satz\n")), DOCUMENTS) == [x[:1] for x in PAIRED]
 
 
 def test_documents_are_the_bodies_and_a_plus_sign_joins_columns(save):

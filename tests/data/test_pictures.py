@@ -83,3 +83,16 @@ def test_a_missing_library_gets_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(tj.UserError, match="pip install pillow"):
         pictures.open_picture("a.png")
+
+
+def test_pictures_of_another_split_are_not_trained_on_and_case_makes_no_class(tmp_path):
+    for number, name in enumerate(["cat/a", "cat/b", "Cat/c", "dog/d", "kept/dog/e"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), number).save(tmp_path / f"{name}.png")
+    config = DataConfig(train=str(tmp_path), valid=f"{tmp_path}/kept")
+    assert [x.label for x in pictures.read_labelled(config.train, config)] == [
+        "cat",
+        "cat",
+        "cat",
+        "dog",
+    ]

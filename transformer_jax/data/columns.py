@@ -112,7 +112,8 @@ def choose(name: str, columns: list[Column], fields: Fields) -> Choice:
     named = match_names(header, fields)
     choice = _complete(named, columns, fields)
     if fields == PAIRS and choice[0] and key(header[choice[0][0]]) in PROMPT_NAMES:
-        choice[0] += [n for part in PROMPT_PARTS for n, x in enumerate(header) if key(x) == part]
+        parts = (n for part in PROMPT_PARTS for n, x in enumerate(header) if key(x) == part)
+        choice[0] += [index for index in parts if index not in choice[1]]
     unused = _unused_text(columns, choice, fields)
     if doubt := _doubt(columns, fields, named, choice, unused):
         raise _unclear(name, columns, fields, doubt, choice, unused)

@@ -60,11 +60,13 @@ def _was_quoted_by_a_program(lines: list[str]) -> bool:
     if not (quoted := QUOTED_CELL.findall(text)):
         return False
     filled = [line for line in lines if line.strip()]
+    top = filled[0].rstrip("\n").split("\t")
     is_ragged = len({line.count("\t") for line in filled}) > 1
     unquoted = QUOTED_CELL.sub("", text)
     return (
         any('""' in cell[1:-1] for cell in quoted)
         or (is_ragged and any("\n" in cell or "\t" in cell for cell in quoted))
+        or all(cell[:1] == '"' and is_usual_name(cell.strip('"')) for cell in top)
         # R quotes every name and text, and Excel every cell that has a comma.
         or (len(filled) > 1 and not re.search(r"[^\W\d]", unquoted))
         or (len(quoted) > 2 and "," not in unquoted and all("," in cell for cell in quoted))

@@ -74,7 +74,8 @@ def _has_names(row: list[str], names: Sequence[str]) -> bool:
 
 def _first_full_row(cells: list[list[str]]) -> int:
     """The first row below any title, which has one cell where the table has several."""
-    filled = [sum(map(bool, row)) for row in cells[:TOP]]
+    # The header of pandas' index is empty.
+    filled = [sum(map(bool, row)) + (len(row) == 2 and not row[0]) for row in cells[:TOP]]
     is_wide = 2 * sum(count > 1 for count in filled) >= len(filled) or filled[-1] > 1
     return next(at for at, count in enumerate(filled) if count > 1) if is_wide else 0
 
