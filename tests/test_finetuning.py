@@ -84,25 +84,55 @@ def test_lora_trains_low_rank_updates_that_load_export_and_fine_tuning_merge(tex
 
 
 @pytest.mark.parametrize(
-    ("name", "before", "after"), [("gpt2", "", "\n"), ("llama-3", "<s>user ", "</s><s>bot ")]
+    ("name", "parts"),
+    [
+        ("gpt2", ["we go", "\n", "no"]),
+        ("llama-3", ["<s>user we go</s><s>assistant no</s><s>bot"]),
+    ],
 )
-def test_prompts_and_answers_train_on_the_answers_only(name, before, after, tmp_path):
+def test_prompts_and_answers_train_on_the_answers_only(name, parts, tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_text(json.dumps({"prompt": "we go", "answer": "no"}))
     data = {"data.train": path, "data.valid": path, "model.pretrained": FIXTURES / name}
     experiment = tj.prepare("language-model", data)
     batch, tokenizer = next(experiment.batches()), experiment.tokenizer
-    prompt = [
-        *tokenizer.encode_marked(before),
-        *tokenizer.encode("we go"),
-        *tokenizer.encode_marked(after),
-    ]
-    assert batch["targets"][batch["weights"] > 0].tolist() == [
-        *tokenizer.encode("no"),
-        tokenizer.end,
-    ]
-    assert batch["inputs"][batch["segments"] > 0].tolist() == prompt + tokenizer.encode("no")
-    assert experiment.task.prompt(0, "we go", experiment.config.decode) == prompt
+    learned = batch["targets"][batch["weights"] > 0].tolist()
+    assert (tokenizer.decode(learned).strip(), learned[-1]) == ("no", tokenizer.end)
+    inputs = [token for part in parts for token in tokenizer.encode_marked(part)]
+    assert batch["inputs"][batch["segments"] > 0].tolist() == inputs
+
+
+def test_a_model_keeps_its_positions_though_its_rows_are_shorter(text, tmp_path):
+    start = shutil.copytree(FIXTURES / "llama-linear", tmp_path / "start")
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 8192}))
+    experiment = tj.prepare("language-model", {"model.pretrained": start, "data.train": text})
+    assert next(experiment.batches())["inputs"].shape[1] == 1024
+    experiment.save(experiment.model(), tmp_path / "run")
+    tj.export(tmp_path / "run", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["max_position_embeddings"] == 8192
+
+
+def test_a_tokenizer_with_more_ids_than_the_model_is_named(text, tmp_path):
+    start = shutil.copytree(FIXTURES / "gpt2", tmp_path / "start")
+    spec = json.loads((start / "tokenizer.json").read_text())
+    spec["model"]["vocab"] += [[f"new{i}", -9.0] for i in range(len(spec["model"]["vocab"]), 500)]
+    (start / "tokenizer.json").write_text(json.dumps(spec))
+    with pytest.raises(tj.UserError, match="has 500 ids, and the model has vectors for only"):
+        tj.prepare("language-model", {"model.pretrained": start, "data.train": text})
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("gpt2", {"max_length": 64}), ("t5", {"max_new_tokens": 512})]
+)
+def test_an_export_states_the_length_at_which_we_stop(name, limit, tmp_path):
+    tj.export(FIXTURES / name, tmp_path)
+    assert limit.items() <= json.loads((tmp_path / "generation_config.json").read_text()).items()
+
+
+def test_an_export_keeps_the_prefix_of_its_sources(tmp_path):
+    tj.export(FIXTURES / "t5", tmp_path, {"data.prefix": "say it:"})
+    assert tj.load(tmp_path).config.data.prefix == "say it:"
 
 
 def test_a_model_learns_its_answers(tmp_path):

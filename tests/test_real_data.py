@@ -1,5 +1,6 @@
 """The real data sets, as they are published. Full runs are in the guides."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -53,3 +54,16 @@ def test_whisper_hears_a_librispeech_clip(real_data):
         real_data / "librispeech_clips/1089-134691-0000.flac"
     )
     assert (found["text"], found["language"]) == ("He could wait no longer.", "en")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["instructions/instruction-data.json", "conversations/dummy_conversation.json"]
+)
+def test_instructions_and_conversations_reach_a_chat_model_in_the_form_that_it_knows(
+    real_data, name
+):
+    settings = {"model.pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "train.batch_size": 2}
+    experiment = tj.prepare("language-model", settings | {"data.train": real_data / name})
+    loss = jax.jit(experiment.loss)(experiment.model(), next(experiment.batches()))
+    assert 0 < loss.total / loss.weight < 4  # Guessing among its tokens gives 10.8.

@@ -33,7 +33,11 @@ MODELS = ("data.tokenizer", "model.pretrained")
 PLACES = (*SPLITS, *MODELS, "data.cache")
 RIVALS = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
 """Of each pair, the one given last decides."""
-DROPS = {"data.train": ("data.valid", "data.test"), "model.layers": ("model.decoder_layers",)}
+DROPS = {
+    "data.train": ("data.valid", "data.test"),
+    "model.layers": ("model.decoder_layers",),
+    "model.context": ("model.max_context", "model.train_length"),
+}
 """Giving the key drops what the config underneath says of the others."""
 
 
@@ -114,6 +118,8 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
         preset = _merge(layer.settings for layer in layers if not layer.by_user)
         preset = {key: value for key, value in preset.items() if not key.startswith("decode.")}
         merged = _merge([preset, finetuning.derived_settings(merged, _merge(own)), *own])
+    if "model.context" not in merged:
+        merged.setdefault("model.max_context", finetuning.MAX_CONTEXT)
     return _build(merged)
 
 

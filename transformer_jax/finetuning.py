@@ -10,10 +10,15 @@ from transformer_jax.settings import flatten
 from transformer_jax.tasks.base import find_task
 from transformer_jax.training.optimizer import OptimizerConfig
 
-FREE = ("pretrained", "lora_rank", "dropout", "attention_dropout", "context", "image_size")
+FREE = (
+    *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
+    *("context", "max_context", "train_length"),
+)
 """The model's settings that the user may still choose."""
-LONGEST_CONTEXT = 1024
+TRAIN_LENGTH = 1024
 """By default, even for a model that allows more, since a row this long is what a step must hold."""
+MAX_CONTEXT = 4096
+"""How far the context of a model without learned positions may grow, where nothing else says."""
 
 
 def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,12 +36,17 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
             raise UserError(f"{place} has model.{name}={getattr(model, name)}. Leave that out.")
 
     lora = ModelConfig(lora_rank=merged.get("model.lora_rank") or 0).lora_rank
-    context = model.context if model.positions == "learned" else min(model.context, LONGEST_CONTEXT)
+    if model.positions == "learned":
+        if by_user.get("model.max_context"):
+            raise UserError(f"{place} has learned its positions. Leave model.max_context out.")
+        model = model.replace(max_context=None)
+    elif model.context > TRAIN_LENGTH and find_task(task).body == "decoder":
+        model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
     # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
     rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
     return flatten(
         {
-            "model": model.replace(pretrained=place, lora_rank=lora, context=context).model_dump(),
+            "model": model.replace(pretrained=place, lora_rank=lora).model_dump(),
             "decode": sections["decode"],
             "data": {"prefix": sections["data"].get("prefix", ""), "tokenizer": None},
             "train": {"epochs": 3, "average": 0},

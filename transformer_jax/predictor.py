@@ -1,6 +1,7 @@
 """A trained model, ready to be called."""
 
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from transformer_jax import sharding
 from transformer_jax.config import Config, Overrides
-from transformer_jax.data import fasta
+from transformer_jax.data import fasta, sources
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.sources import gather
+from transformer_jax.data.tables import Record
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
 from transformer_jax.layers.int8 import quantise
@@ -26,6 +29,7 @@ from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.settings import flatten
 from transformer_jax.storage import absolute
 from transformer_jax.tasks.base import HELD_OUT, Known, Result, Scores, Task, find_task
+from transformer_jax.tasks.translation import SAMPLE_PAIRS, Translation
 from transformer_jax.training import memory
 from transformer_jax.training.evaluation import Scorer
 
@@ -51,14 +55,15 @@ class Predictor:
         self.tokenizer, self.mesh = task.known.tokenizer, sharding.make_mesh(config.mesh)
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
-        shapes = {
-            name: x.update(dtype=compute.dtype) if x.ndim > 1 else x
-            for name, x in self._blueprint.placed(self.mesh).items()
-        }
+        shapes = self._shapes(compute.dtype)
         small = config.precision == "int8"
         memory.check_weights_fit(shapes, small)
         weights = origin.weights(shapes, new_head=False)
         self.model = self._blueprint.merge({n: quantise(n, x) if small else x for n, x in weights})
+
+    def _shapes(self, matrix_type: Any) -> dict[str, jax.ShapeDtypeStruct]:
+        placed = self._blueprint.placed(self.mesh)
+        return {n: x.update(dtype=matrix_type) if x.ndim > 1 else x for n, x in placed.items()}
 
     @classmethod
     def open(cls, place: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
@@ -80,7 +85,12 @@ class Predictor:
                 f"later ones. Set model.context to at most {saved.model.context}."
             )
         config.check_mesh(jax.device_count(), training=False)
-        return cls(config, task(config, Known(origin.tokenizer, origin.facts)), origin)
+        facts = origin.facts
+        if issubclass(task, Translation) and isinstance(origin, SavedRun) and not facts:
+            facts = task.sentence_facts(_validation_pairs(origin, saved.data))
+            if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in asked:
+                config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
+        return cls(config, task(config, Known(origin.tokenizer, facts)), origin)
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """An output for an input, or a list for a list. Options are the `decode.*` settings."""
@@ -164,7 +174,9 @@ class Predictor:
         name, tokenizer, decode = self.task.for_export()
         model = self.config.model.replace(vocabulary=tokenizer and self.task.vocabulary)
         # The matrices in memory may be rounded to the compute type, so they are read again.
-        exact = dict(self.origin.weights(self._blueprint.placed(self.mesh), new_head=False))
+        is_run = isinstance(self.origin, SavedRun)
+        stored_type = "float32" if is_run else self.origin.settings(self.task.name)["precision"]
+        exact = dict(self.origin.weights(self._shapes(jnp.dtype(stored_type)), new_head=False))
         export.export(
             folder,
             name,
@@ -174,6 +186,7 @@ class Predictor:
             tokenizer,
             self.task.labels,
             self.task.facts,
+            self.config.data.prefix.strip(),
         )
 
     def evaluate(self) -> Scores:
@@ -201,3 +214,18 @@ class Predictor:
         if data.valid:
             return self.task.read(data.valid, data)
         return self.task.read(self.origin.folder / HELD_OUT, DataConfig())
+
+
+def _validation_pairs(run: SavedRun, data: DataConfig) -> list[Record]:
+    """Some pairs that show what a run was trained on, for one whose facts do not say.
+
+    Without any, it is taken for a translator of sentences, as most are.
+    """
+    if data.valid and "://" in data.valid:
+        return []
+    spec, how = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
+    try:
+        shards = sources.open_shards(spec, how, sources.PAIRS)
+        return list(itertools.islice(shards[0].records(), SAMPLE_PAIRS))
+    except UserError:
+        return []

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from transformer_jax.data import bpe
 from transformer_jax.data.batches import BatchSize, ExampleBatches, StreamBatches, stream
-from transformer_jax.data.examples import Pairs, Windows
+from transformer_jax.data.examples import Pairs, Windows, read_windows
 from transformer_jax.data.store import MemoryStore
 from transformer_jax.data.tokenizer import Tokenizer
 
@@ -14,8 +14,12 @@ text = st.text("abc", min_size=1, max_size=40)
 sizes = st.builds(BatchSize, tokens=st.integers(1, 400)) | st.builds(BatchSize, st.integers(1, 9))
 
 
+def stored(records, tokenizer=TOKENIZER):
+    return MemoryStore(records, tokenizer)
+
+
 def pair_batches(records, size, pack, seed=0):
-    pairs = Pairs(MemoryStore(records, TOKENIZER), TOKENIZER, 64, cut=False)
+    pairs = Pairs(stored(records), TOKENIZER, 64)
     return ExampleBatches(pairs, size, 64, pack, seed)
 
 
@@ -43,7 +47,7 @@ def test_an_epoch_has_each_pair_exactly_once_in_a_few_shapes(records, size, pack
 
 @given(st.lists(text, min_size=1, max_size=20), sizes, st.integers(2, 16), st.booleans())
 def test_an_epoch_predicts_each_token_of_each_document_once(documents, size, context, joined):
-    store = MemoryStore([(document,) for document in documents], TOKENIZER)
+    store = stored([(document,) for document in documents])
     if joined:
         batches = StreamBatches(store, TOKENIZER, size, context, documents=2)
     else:
@@ -79,7 +83,7 @@ def test_hosts_read_disjoint_rows_of_the_same_batch(many, pack):
 
 
 def test_the_order_is_global_and_changes_with_the_epoch_and_the_seed():
-    store = MemoryStore([("a" * 50_000,), ("b" * 50_000,)], TOKENIZER)
+    store = stored([("a" * 50_000,), ("b" * 50_000,)])
     first, other = (StreamBatches(store, TOKENIZER, BatchSize(64), 8, 2, seed) for seed in (0, 1))
     start = first.get(0)["targets"]
     assert 0.25 < np.mean(start == TOKENIZER.encode("a")[0]) < 0.75
@@ -92,3 +96,12 @@ def test_the_order_is_global_and_changes_with_the_epoch_and_the_seed():
 def test_packed_rows_are_mostly_full(many):
     batches = epoch(pair_batches(many, BatchSize(tokens=2000), pack=True))
     assert np.mean([batch["weights"].mean() for batch in batches]) > 0.85
+
+
+def test_an_end_token_within_a_document_is_read_and_does_not_begin_another():
+    tokenizer = TOKENIZER.with_settings(split_special_tokens=False)
+    (a, b), start, end = tokenizer.encode("ab"), tokenizer.start, tokenizer.end
+    store = stored([("a</s>b",), ("b",)], tokenizer)
+    found = read_windows(store, tokenizer, np.array([0]), np.array([store.total]))
+    assert found["inputs"].tolist() == [start, a, end, b, start, b]
+    assert found["begins"].nonzero()[0].tolist() == [0, 4]

@@ -54,6 +54,16 @@ def outputs(place, texts, seconds=None, searches=()):
     return {name: x.numpy() for name, x in found.items()}
 
 
+def chat_ids(place, conversations):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    return [tokenizer.apply_chat_template(c, return_dict=False) for c in conversations]
+
+
+def text_ids(place, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
 def labels(place, texts):
     return [
         result["label"] for result in transformers.pipeline("text-classification", place)(texts)

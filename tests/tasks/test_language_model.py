@@ -6,6 +6,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.parity.compare import FIXTURES
 
 
 def test_perplexity_equals_a_count_by_hand_document_by_document(language_run, tmp_path):
@@ -50,6 +51,36 @@ def test_a_prompt_beyond_the_context_is_read_from_its_end_with_a_warning(alphabe
     assert "only its end is read" in caplog.text
 
 
+def test_a_long_prompt_is_read_as_far_back_as_the_context_allows():
+    model = tj.load(FIXTURES / "gpt2", {"model.context": 16})
+    text = "the cat sat on a mat and we go to see it"
+    ids = np.array([model.tokenizer.encode(text)[-15:]])
+    expected = tj.generate(model.model, ids, max_new_tokens=2).tokens[0]
+    assert model(text, max_new_tokens=2).strip() == model.tokenizer.decode(expected)
+
+
+def test_no_ngram_repeats_across_the_windows_of_a_long_output(alphabet):
+    text = "abc" + alphabet(
+        "abc",
+        temperature=0,
+        max_new_tokens=70,
+        no_repeat_ngram_size=3,
+        end_tokens=1,
+        banned_tokens=tuple(range(259)),
+    )
+    triples = [text[i : i + 3] for i in range(len(text) - 2)]
+    assert len(set(triples)) == len(triples) == 71
+
+
+def test_a_least_length_counts_the_whole_output_and_not_each_window(alphabet):
+    options = {
+        "temperature": 0,
+        "end_tokens": alphabet.tokenizer.encode("c"),
+        "max_new_tokens": 200,
+    }
+    assert 35 <= len(alphabet("abc", min_new_tokens=35, **options)) < 50
+
+
 def test_where_the_end_id_is_the_pad_id_the_end_is_still_learned(tmp_path):
     tokenizer = {
         "version": "1.0",
@@ -60,6 +91,7 @@ def test_where_the_end_id_is_the_pad_id_the_end_is_still_learned(tmp_path):
     (tmp_path / "words.json").write_text(json.dumps(tokenizer))
     (tmp_path / "a.jsonl").write_text('{"text": "a b"}\n' * 200)
     settings = {"data.tokenizer": tmp_path / "words.json", "data.pack": False, "train.steps": 60}
+    settings["data.valid"] = tmp_path / "a.jsonl"
     model = tj.load(tiny.train("language-model", tmp_path / "run", tmp_path / "a.jsonl", settings))
     assert (model.tokenizer.end, model.tokenizer.size) == (0, 3)
     assert model("a", temperature=0) == " b"

@@ -4,6 +4,7 @@ import soundfile
 
 import transformer_jax as tj
 from tests.parity.compare import MEDIA
+from transformer_jax.tasks import no_speech
 from transformer_jax.tasks.speech_recognition import error_rates
 
 PITCHES = {"lo": 300, "hi": 3000}
@@ -60,3 +61,25 @@ def test_a_long_recording_is_scored_but_not_trained_on_and_a_language_must_be_kn
 
 def test_the_error_rate_ignores_case_and_punctuation():
     assert error_rates(["IT'S A RED BALL", "GO"], ["It’s a ball, too.", "Go!"])["wer"] == 2 / 5
+
+
+def test_a_script_without_spaces_has_its_characters_for_words():
+    assert error_rates(["今天下雨"], ["今天下雪"])["wer"] == 1 / 4
+
+
+def test_text_is_dropped_only_where_whisper_doubts_the_speech_and_something_confirms_it():
+    noise = np.random.default_rng(0).normal(0, 0.01, 48_000)
+    burst = noise + np.pad(tone("lo", 4000), 22_000)
+    assert no_speech.is_doubtful(noise, 0.4)
+    assert not no_speech.is_doubtful(burst, 0.4)
+    assert not no_speech.is_doubtful(burst[22_000:26_000], 0.9)  # one short word
+    assert no_speech.is_invented(noise, "Thank you.", lambda: -0.1)
+    assert no_speech.is_invented(burst, "you", lambda: -1.5)
+    assert no_speech.is_invented(burst, "la " * 50, lambda: -0.1)
+    assert not no_speech.is_invented(burst, "Hello.", lambda: -0.5)
+
+
+@pytest.mark.hub
+def test_whisper_writes_nothing_for_noise():
+    noises = [np.random.default_rng(0).normal(0, level, 80_000) for level in (0.002, 0.01)]
+    assert tj.load("openai/whisper-tiny")(noises) == ["", ""]

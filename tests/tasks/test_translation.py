@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -5,13 +8,15 @@ import sacrebleu
 
 import transformer_jax as tj
 from tests import tiny
+from tests.parity.compare import FIXTURES
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.demo.grammar import sentence_pairs
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, pairs_file):
     settings = {"model.width": 32, "train.steps": 300, "train.eval_every": 300}
-    settings |= {"train.average": 0.9, "decode.max_new_tokens": None}
+    settings |= {"train.average": 0.9, "decode.max_new_tokens": None, "data.max_skipped": 0.1}
     return tiny.train("translation", tmp_path_factory.mktemp("run"), pairs_file, settings)
 
 
@@ -47,15 +52,66 @@ def test_a_long_input_is_translated_whole_and_its_neighbours_stay_aligned(traine
     alone = translate(sentences)
     found = translate([sentences[0], " ".join(sentences), " ", "x" * 100, sentences[1]])
     assert [found[i] for i in (0, 1, 2, 4)] == [alone[0], " ".join(alone), "", alone[1]]
-    assert "Input 2 is longer than model.context" in caplog.text
+    assert "Input 2 is longer" not in caplog.text
     assert "Input 4 is longer than model.context" in caplog.text
 
 
-def test_pairs_beyond_the_context_are_skipped_and_counted(tmp_path, caplog):
-    (tmp_path / "a.tsv").write_text("a\tb\n" + "a " * 50 + "\tb\n")
+def test_a_translator_of_sentences_takes_a_line_sentence_by_sentence(trained):
+    translate, (first, second) = tj.load(trained), (en for en, _ in sentence_pairs(2))
+    alone = translate([first, second])
+    together = [f"{first} {second}", f"{first}\n\n{second}"]
+    assert translate(together) == [" ".join(alone), "\n\n".join(alone)]
+
+
+def parts(task, text, **options):
+    found = task.parts_of(0, text, 1000, task.setup.decode.updated(**options))
+    return [task.tokenizer.decode(part.ids) for part in found]
+
+
+def prepared(tmp_path, rows, **settings):
+    (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in rows), "utf-8")
     data = {"data.train": tmp_path / "a.tsv", "data.valid": tmp_path / "a.tsv"}
-    assert next(tj.prepare("translation", tiny.SETTINGS | data).batches())["segments"].max() == 1
-    assert "1 pair(s) are longer than model.context=32 tokens, and are skipped" in caplog.text
+    return tj.prepare("translation", data | settings)
+
+
+def test_a_translator_of_paragraphs_takes_a_line_whole_unless_told_otherwise(tmp_path):
+    task = prepared(tmp_path, [(f"{a} {a}", f"{b} {b}") for a, b in sentence_pairs(20)]).task
+    assert parts(task, "We go. We stay.") == ["We go. We stay."]
+    assert parts(task, "We go. We stay.", by_sentence=True) == ["We go.", "We stay."]
+
+
+def test_a_run_of_the_first_format_translates_by_sentence_and_scores_by_script(tmp_path):
+    task = tj.load(shutil.copytree(tiny.ROOT / "tests/formats/1/run", tmp_path / "run")).task
+    assert parts(task, "Mr. Smith met Dr. Brown. We go.") == ["Mr. Smith met Dr. Brown.", "We go."]
+    assert "tok:char" in task.compare(["ねこです"], ["ねこです"])["signature"]
+
+
+def test_bleu_suits_the_script_unless_the_user_names_a_tokenizer(trained):
+    output, reference = ["犬が公園を走る。"], ["犬が公園を走った。"]
+    scores = tj.load(trained).task.compare(output, reference)
+    expected = sacrebleu.corpus_bleu(output, [reference], tokenize="char").score
+    assert (scores["bleu"], "tok:char" in scores["signature"]) == (pytest.approx(expected), True)
+    named = tj.load(trained, {"data.bleu_tokenizer": "13a"}).task
+    assert named.compare(output, reference)["bleu"] == 0
+
+
+def test_characters_that_a_published_tokenizer_cannot_spell_are_named(tmp_path):
+    many = "".join(map(chr, range(0x4E00, 0x4E40)))  # more than the model has spare vectors for
+    rows, start = [("a cat", "a cat"), ("a cat", many)], {"model.pretrained": FIXTURES / "t5"}
+    with pytest.raises(tj.UserError, match=r"1 of 2 examples have characters .*'[一-丿]'"):
+        prepared(tmp_path, rows, **start)
+    experiment = prepared(tmp_path, rows, **start, **{"data.max_skipped": 0.5})
+    assert next(experiment.batches())["segments"].max() == 1
+
+
+def test_spare_token_vectors_go_to_characters_that_the_tokenizer_lacks(tmp_path):
+    start = shutil.copytree(FIXTURES / "t5", tmp_path / "start")
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(json.dumps(config | {"vocab_size": 100}))
+    experiment = prepared(tmp_path, [("a cat", "kočka {x}")], **{"model.pretrained": start})
+    batch, tokenizer = next(experiment.batches()), experiment.tokenizer
+    assert tokenizer.decode(batch["targets"][batch["weights"] > 0]) == "kočka {x}"
+    assert tokenizer.encode("a cat") == Tokenizer.load(str(start)).encode("a cat")
 
 
 def test_a_corpus_smaller_than_a_batch_still_trains(tmp_path):

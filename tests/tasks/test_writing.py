@@ -3,6 +3,7 @@ import pytest
 import transformer_jax as tj
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.chat import encode_chat
+from transformer_jax.pretrained.checkpoint import Checkpoint
 from transformer_jax.tasks.summarisation import Summarisation
 
 
@@ -35,3 +36,16 @@ def test_rouge_stems_english_and_counts_other_scripts():
         None, ["Cats running", "سلام دنیا"], ["the cat runs", "سلام دنیا"]
     )
     assert scores["rouge1"] == pytest.approx((80 + 100) / 2)
+
+
+def test_rouge_counts_characters_where_a_script_has_no_spaces():
+    scores = Summarisation.compare(None, ["ねこがいる", "แมว"], ["ねこがいた", "แมว"])
+    assert scores["rouge2"] == pytest.approx((75 + 100) / 2)
+    assert scores["signature"].endswith("tok:char")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_a_published_model_reads_a_special_token_in_a_raw_prompt(name):
+    tokenizer = Checkpoint(str(FIXTURES / name)).tokenizer
+    (end,) = tokenizer.pieces([tokenizer.end])
+    assert tokenizer.encode(f"a{end}a").count(tokenizer.end) == 1

@@ -4,36 +4,42 @@ A survey of each shard is filed under the shard's stamp, so a restart reads no t
 and the tokens are filed under digests of the content, so they outlive a move and never a change.
 """
 
-import array
 import dataclasses
-import hashlib
+import functools
 import io
 import itertools
+import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from transformer_jax.data import bpe, holdout, sources, synthetic
+from transformer_jax.data import bpe, holdout, sources, synthetic, token_stream, unknown_characters
+from transformer_jax.data.cache import Cache
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.files import digest
 from transformer_jax.data.holdout import Holdout
 from transformer_jax.data.sources import Shard
-from transformer_jax.data.store import FileStore, storage_type
+from transformer_jax.data.store import FileStore
+from transformer_jax.data.survey import CHUNK_CHARACTERS, Survey, size_of, survey
 from transformer_jax.data.tables import Record
+from transformer_jax.data.token_stream import RecordEncoder, storage_type
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.storage import Folder, cache_home
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+T = TypeVar("T")
+VERSION = 2
 """Of the cache's contents. Raise it when reading or tokenising gives another result."""
 SAMPLE_CHARACTERS = 20_000_000
 SAMPLE_SHARDS = 16
-CHUNK_CHARACTERS = 500_000
+LONG_LINE = 50
+"""A line of this many characters seldom recurs by chance, so a second one is a copy."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,110 +52,132 @@ class Corpus:
     """Of the training text, wherever and however it is stored."""
 
 
+class _Part(NamedTuple):
+    """A shard, with what is known of it before it is tokenised."""
+
+    shard: Shard
+    survey: Survey
+    rule: Holdout
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.survey.digest, self.rule.stamp)
+
+    def training_records(self) -> Iterator[Record]:
+        return (record for record, held in self.rule.split(self.shard) if not held)
+
+
 def prepare(
     config: DataConfig,
     fields: Sequence[str],
     tokenizer: Tokenizer | None = None,
     host: tuple[int, int] = (0, 1),
-    adapt: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer,
+    encoder_for: Callable[[Tokenizer], RecordEncoder] = RecordEncoder,
+    rules_version: int = holdout.VERSION,
+    model_ids: int | None = None,
 ) -> Corpus:
-    """`host` is this process's index and the number of processes, which share the work."""
-    place = config.training_place
-    shards = sources.open_shards(place, config, fields)
+    """`host` is this process's index and the number of processes, which share the work.
+
+    `model_ids` counts a trained model's token vectors. Spare ones go to characters that its
+    tokenizer lacks.
+    """
+    spec = config.training_place
+    shards = sources.open_shards(spec, config, fields)
     valid = sources.read_all(config.valid, config, fields) if config.valid else []
     if tokenizer is None and config.tokenizer:
         tokenizer = Tokenizer.load(config.tokenizer)
-    cache = Folder(f"{config.cache or cache_home() / 'data'}/{VERSION}")
+    if tokenizer and rules_version > 1:
+        tokenizer = tokenizer.as_published()
+    cache = Cache(Folder(f"{config.cache or cache_home() / 'data'}/{VERSION}"))
 
-    surveys = _each(host, len(shards), lambda i: _survey(cache, shards[i]))
-    column = {key: [survey[key] for survey in surveys] for key in _EMPTY_SURVEY}
-    sources.report_size(place, sum(column["records"]), sum(column["skipped"]))
-    share = synthetic.HOLDOUT if place == "synthetic" else config.holdout
-    if valid:
-        rules = [Holdout()] * len(shards)
-    elif fields == sources.DOCUMENTS:
-        rules = holdout.by_tail(column["characters"], share)
-    else:
-        rules = holdout.by_source(column["lowest"], sum(column["records"]), share)
-    contents = [
-        digest(content, rule.below, rule.after)
-        for content, rule in zip(column["digest"], rules, strict=True)
-    ]
+    def surveyed(shard: Shard) -> Survey:
+        source_hash = holdout.hash_for(fields, rules_version)
+        name = f"{digest(shard.stamp, rules_version)}.survey"
+        return Survey(*cache.memoise(name, lambda: survey(shard, source_hash, spec != "synthetic")))
+
+    surveys = _each(host, shards, surveyed)
+    sources.report_size(spec, sum(s.records for s in surveys), sum(s.skipped for s in surveys))
+    share = synthetic.HOLDOUT if spec == "synthetic" else config.holdout
+    rules = (
+        [Holdout()] * len(shards)
+        if valid
+        else holdout.choose(surveys, fields, share, rules_version)
+    )
+    parts = list(map(_Part, shards, surveys, rules))
 
     if tokenizer is None:
-        name = digest(contents, config.units, config.vocabulary) + ".tokenizer"
-        if not cache.has(name):
-            prefix_space = fields != sources.DOCUMENTS
-            cache.write(name, _learn(config, shards, rules, column["characters"], prefix_space))
-        tokenizer = Tokenizer(cache.read(name).decode())
-    tokenizer = adapt(tokenizer)
-    vocabulary = digest(tokenizer.description, tokenizer.end)
-    names = [digest(content, vocabulary) for content in contents]
+        name = digest([part.stamp for part in parts], fields, config.units, config.vocabulary)
+        learned = cache.memoise(f"{name}.tokenizer", lambda: _learn(config, fields, parts))
+        tokenizer = Tokenizer(learned)
+    free_ids = (model_ids or 0) - tokenizer.size
+    if free_ids > 0 and rules_version > 1 and tokenizer.can_gain_characters:
+        counts = sum(_each(host, parts, functools.partial(_characters, cache)), Counter[str]())
+        tokenizer = unknown_characters.with_commonest(tokenizer, counts, free_ids)
+    encoder = encoder_for(tokenizer)
+    encoding = encoder.stamp
+    names = {part.stamp: digest(part.stamp, encoding, rules_version) for part in parts}
     done = _each(
-        host, len(shards), lambda i: _tokenise(cache, names[i], shards[i], rules[i], tokenizer)
+        host, parts, lambda p: _tokenised(cache, names[p.stamp], p, encoder, rules_version)
     )
 
-    fingerprint = digest(column["digest"])
-    valid = valid or [tuple(record) for shard in done for record in shard["held_out"]]
-    sizes = [(name, shard["tokens"]) for name, shard in zip(names, done, strict=True)]
-    store = FileStore(cache, sizes, storage_type(tokenizer))
-    return Corpus(tokenizer, store, sum(shard["records"] for shard in done), valid, fingerprint)
+    if not valid:
+        held_out = [[tuple(record) for record in shard["held_out"]] for shard in done]
+        valid = list(itertools.chain.from_iterable(held_out))
+        if fields == sources.DOCUMENTS and rules_version > 1:
+            valid = _unseen_documents(cache, host, parts, held_out) or valid
+    sizes = [(names[part.stamp], shard["tokens"]) for part, shard in zip(parts, done, strict=True)]
+    return Corpus(
+        encoder.tokenizer,
+        FileStore(cache, sizes, storage_type(encoder.tokenizer)),
+        sum(shard["records"] for shard in done),
+        valid,
+        digest([s.digest for s in surveys]),
+    )
 
 
-def _each(host: tuple[int, int], count: int, work: Callable[[int], Any]) -> list[Any]:
+def _each(host: tuple[int, int], items: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
     """Each host starts at its own shard, and skips what the others have finished by then."""
-    order = np.roll(np.arange(count), -(count * host[0] // host[1])).tolist()
+    if len(items) == 1:  # Another thread could not reuse the memory that this one has freed.
+        return [work(items[0])]
+    order = np.roll(np.arange(len(items)), -(len(items) * host[0] // host[1])).tolist()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:
-        results = dict(zip(order, pool.map(work, order), strict=True))
+        results = dict(zip(order, pool.map(work, [items[i] for i in order]), strict=True))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return [results[index] for index in range(count)]
+    return [results[index] for index in range(len(items))]
 
 
-_EMPTY_SURVEY: dict[str, Any] = dict.fromkeys(
-    ("digest", "lowest", "records", "skipped", "characters"), 0
-)
+def _characters(cache: Cache, part: _Part) -> Counter[str]:
+    count = functools.partial(unknown_characters.count_characters, part.training_records())
+    return Counter(cache.memoise(f"{part.stamp}.characters", count))
 
 
-def _survey(cache: Folder, shard: Shard) -> dict[str, Any]:
-    name = f"{shard.stamp}.survey"
-    if cache.has(name):
-        return dict(cache.read_json(name))
-    survey = dict(_EMPTY_SURVEY)
-    content, hashes = hashlib.sha256(bytes([shard.running])), array.array("q")
-    for record in shard.read():
-        if not shard.usable(record):
-            survey["skipped"] += 1
-            continue
-        survey["records"] += any(text.strip() for text in record)
-        survey["characters"] += sum(map(len, record))
-        # The bytes FE and FF never occur in UTF-8, so the separators are unambiguous.
-        content.update(b"\xfe".join(text.encode() for text in record) + b"\xff")
-        if len(record) > 1:
-            hashes.append(holdout.source_hash(record))
-    survey["digest"] = content.hexdigest()
-    survey["lowest"] = np.unique(hashes)[: holdout.MOST_SOURCES + 1].tolist()
-    cache.write_json(name, survey)
-    return survey
-
-
-def _learn(
-    config: DataConfig,
-    shards: Sequence[Shard],
-    rules: Sequence[Holdout],
-    characters: Sequence[int],
-    prefix_space: bool,
-) -> str:
+def _learn(config: DataConfig, fields: Sequence[str], parts: Sequence[_Part]) -> str:
     """A tokenizer from an even sample of the training text. Held-out text is no part of it."""
     if config.train == "synthetic":
         return bpe.describe(synthetic.alphabet(config.vocabulary), [], prefix_space=False)
-    enough = max(SAMPLE_SHARDS, len(shards) * SAMPLE_CHARACTERS // sum(characters))
-    chosen = range(0, len(shards), max(len(shards) // enough, 1))
-    stride = max(sum(characters[i] for i in chosen) // SAMPLE_CHARACTERS, 1)
-    records = (record for i in chosen for record, held in rules[i].split(shards[i]) if not held)
-    texts = (text for record in itertools.islice(records, 0, None, stride) for text in record)
-    return learn_from(texts, config, sum(characters), prefix_space)
+    characters = sum(part.survey.characters for part in parts)
+    enough = max(SAMPLE_SHARDS, len(parts) * SAMPLE_CHARACTERS // characters)
+    chosen = parts[:: max(len(parts) // enough, 1)]
+    stride = max(sum(part.survey.characters for part in chosen) // SAMPLE_CHARACTERS, 1)
+
+    def sample(part: _Part) -> Iterator[str]:
+        if part.rule.after is None:  # Records that are passed over need no hash.
+            spaced = itertools.islice(part.shard.records(), 0, None, stride)
+            records: Iterable[Record] = itertools.filterfalse(part.rule.holds, spaced)
+        else:
+            records = itertools.islice(part.training_records(), 0, None, stride)
+        for text in itertools.chain.from_iterable(records):
+            if fields == sources.CONVERSATIONS:
+                yield from (f"{turn['role']}\n{turn['content']}" for turn in json.loads(text))
+            elif len(text) > token_stream.LONG_TEXT:
+                yield from itertools.islice(token_stream.pieces([text]), 0, None, stride)
+            else:
+                yield text
+
+    texts = itertools.chain.from_iterable(map(sample, chosen))
+    return learn_from(texts, config, characters, prefix_space=len(fields) > 1)
 
 
 def learn_from(
@@ -162,38 +190,85 @@ def learn_from(
     return bpe.learn_subwords(texts, config.vocabulary, characters, prefix_space=prefix_space)
 
 
-def _tokenise(
-    cache: Folder, name: str, shard: Shard, rule: Holdout, tokenizer: Tokenizer
+def _tokenised(
+    cache: Cache, name: str, part: _Part, encoder: RecordEncoder, rules_version: int
 ) -> dict[str, Any]:
-    """Writes NAME.tokens and NAME.lengths, and last NAME.done, which vouches for both."""
-    if all(cache.has(f"{name}.{part}") for part in ("done", "tokens", "lengths")):
-        return dict(cache.read_json(f"{name}.done"))
+    """Writes NAME.tokens and NAME.lengths, and last NAME.done, unless they are there and intact."""
+    tokenizer, dtype = encoder.tokenizer, storage_type(encoder.tokenizer)
+    if (stored := cache.get(f"{name}.done")) and cache.get(f"{name}.lengths"):
+        done = dict(json.loads(stored))
+        if cache.is_intact(f"{name}.tokens", done["tokens"] * dtype.itemsize, done["checksums"]):
+            return done
+
     held_out: list[Record] = []
+    lengths: list[np.ndarray] = []
 
     def training() -> Iterator[Record]:
-        for record, held in rule.split(shard):
+        for record, held in part.rule.split(part.shard):
             if not held:
                 yield record
-            elif rule.below is None or len(held_out) < 10 * holdout.MOST_SOURCES:
+            elif not part.rule.hashes or len(held_out) < 10 * holdout.MOST_SOURCES:
                 held_out.append(record)
 
-    dtype, parts = storage_type(tokenizer), []
-    end = [] if shard.running else [tokenizer.end]
-    with cache.create(f"{name}.tokens") as file:
-        for chunk in sources.gather(training(), CHUNK_CHARACTERS, lambda r: sum(map(len, r))):
-            texts = tokenizer.encode_batch([text for record in chunk for text in record])
-            flat = itertools.chain.from_iterable(ids + end if end else ids for ids in texts)
-            file.write(np.fromiter(flat, dtype).tobytes())
-            parts.append(np.reshape([len(ids) + len(end) for ids in texts], (len(chunk), -1)))
-        if shard.running and parts:
-            file.write(np.array([tokenizer.end], dtype).tobytes())
-            parts = [np.array([[sum(part.sum() for part in parts) + 1]])]
-    lengths, buffer = np.concatenate(parts or [np.zeros((0, 1), int)]), io.BytesIO()
-    np.save(buffer, lengths.astype(np.int64 if shard.running else np.int32))
-    cache.write(f"{name}.lengths", buffer.getvalue())
+    def record_tokens() -> Iterator[np.ndarray]:
+        for chunk in sources.gather(training(), CHUNK_CHARACTERS, size_of):
+            encoded = encoder(chunk)
+            lengths.append(encoded.lengths.astype(np.int32))
+            yield encoded.tokens
 
-    if shard.running and held_out:
+    def document_tokens() -> Iterator[np.ndarray]:
+        texts = (text for (text,) in training())
+        whole = token_stream.encode_document(tokenizer, texts)
+        total = 0
+        for ids in whole if rules_version > 1 else map(tokenizer.encode, texts):
+            total += len(ids)
+            yield np.array(ids, dtype)
+        if total:
+            lengths.append(np.array([[total + 1]], np.int64))
+            yield np.array([tokenizer.end], dtype)
+
+    tokens = document_tokens() if part.shard.running else record_tokens()
+    checksums = cache.put_large(f"{name}.tokens", (ids.view(np.uint8).data for ids in tokens))
+    table, buffer = np.concatenate(lengths or [np.zeros((0, 1), int)]), io.BytesIO()
+    np.save(buffer, table)
+    cache.put(f"{name}.lengths", buffer.getvalue())
+
+    if part.shard.running and held_out:
         held_out = [("".join(text for (text,) in held_out),)]
-    done = {"tokens": int(lengths.sum()), "records": len(lengths), "held_out": held_out}
-    cache.write_json(f"{name}.done", done)
+    done = {"tokens": int(table.sum()), "records": len(table), "checksums": checksums}
+    done["held_out"] = held_out
+    cache.put(f"{name}.done", json.dumps(done, ensure_ascii=False).encode())
     return done
+
+
+def _unseen_documents(
+    cache: Cache, host: tuple[int, int], parts: Sequence[_Part], held_out: Sequence[list[Record]]
+) -> list[Record]:
+    """Each held-out document once, and of a text file, without the lines that training has too.
+
+    A text file often has a document on each line, and its copies could lie anywhere.
+    """
+    running = [(part, own) for part, own in zip(parts, held_out, strict=True) if part.shard.running]
+    lines = (line for _, own in running for (text,) in own for line in text.split("\n"))
+    long_lines = {line for line in lines if len(line) >= LONG_LINE}
+    stamp = digest(sorted(long_lines))
+
+    def repeated_in(part: _Part) -> list[str]:
+        def search() -> list[str]:
+            texts = (text for (text,) in part.training_records())
+            return sorted({line for t in texts for line in long_lines.intersection(t.split("\n"))})
+
+        return list(cache.memoise(f"{digest(part.stamp, stamp)}.repeats", search))
+
+    searched = [part for part, _ in running] if long_lines else []
+    seen = set(itertools.chain.from_iterable(_each(host, searched, repeated_in)))
+    documents: dict[int, Record] = {}
+    for part, own in zip(parts, held_out, strict=True):
+        for (text,) in own:
+            if part.shard.running:
+                text = "\n".join(line for line in text.split("\n") if line not in seen)
+            if text.strip():
+                documents.setdefault(holdout.source_hash((text,)), (text,))
+    if seen and not documents:
+        log.warning("All of the held-out text repeats the training text. Give data.valid.")
+    return list(documents.values())

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from transformer_jax.data.store import Numbers, Store, within
 from transformer_jax.data.tokenizer import Tokenizer
 
 Arrays = dict[str, Any]
 """NumPy's arrays or scalars."""
+Kept = Bool[np.ndarray, "records"] | slice
+"""The records of a store that become examples."""
+ALL = slice(None)
 ONE_SIDE = {"segments": ("inputs", "targets", "weights")}
 
 
@@ -57,7 +60,7 @@ def _shifted(targets: Numbers, lengths: Numbers, start: int) -> Numbers:
 
 
 class Pairs:
-    """Sources and their targets. Any beyond the context are cut to it, or else left out."""
+    """The `kept` sources and their targets, cut to the context."""
 
     sides: ClassVar = {"source_segments": ("source",), **ONE_SIDE}
 
@@ -66,15 +69,11 @@ class Pairs:
         store: Store,
         tokenizer: Tokenizer,
         context: int,
-        *,
-        cut: bool,
+        kept: Kept = ALL,
         openings: Sequence[Sequence[int]] = ((), ()),
     ) -> None:
         """`openings` has the tokens that go before each source and before each target."""
         lengths = store.lengths + np.array([len(run) for run in openings], np.int32)
-        fits = lengths.max(axis=1) <= context
-        self.too_long = int(np.sum(~fits))
-        kept = slice(None) if cut or not self.too_long else fits
         self.lengths, self._starts = (
             np.minimum(lengths[kept], context),
             _starts_of(store.lengths)[kept],
@@ -98,21 +97,22 @@ class Pairs:
 class Answers:
     """Each prompt, between two runs of tokens, and then its answer, which alone has weight.
 
-    Any beyond the context lose the start of their prompt, or else are left out.
+    One that is longer than the context loses its start.
     """
 
     sides: ClassVar = ONE_SIDE
 
     def __init__(
-        self, store: Store, before: Sequence[int], after: Sequence[int], context: int, *, cut: bool
+        self, store: Store, before: Sequence[int], after: Sequence[int], context: int, kept: Kept
     ) -> None:
-        # The prompt's end token is dropped, and the first token is no target.
-        lengths = store.lengths.sum(axis=1) + len(before) + len(after) - 2
-        self.too_long = int(np.sum(lengths > context))
-        kept = slice(None) if cut else lengths <= context
-        self.lengths = np.minimum(lengths[kept], context)[:, None]
-        self._starts, self._sizes = _starts_of(store.lengths)[kept, 0], store.lengths[kept]
+        self.lengths = np.minimum(self.whole_lengths(store, before, after)[kept], context)[:, None]
+        self._starts, self._sizes = store.starts[kept], store.lengths[kept]
         self._store, self._before, self._after = store, before, after
+
+    @staticmethod
+    def whole_lengths(store: Store, before: Sequence[int], after: Sequence[int]) -> Numbers:
+        """The prompt's end token is dropped, and the first token is no target."""
+        return store.lengths.sum(axis=1) + len(before) + len(after) - 2
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         sizes = self._sizes[indices]
@@ -131,6 +131,36 @@ class Answers:
         }
 
 
+class Turns:
+    """Conversations, stored as their ids and then as many marks, 1 where the assistant speaks.
+
+    One that is longer than the context loses its start.
+    """
+
+    sides: ClassVar = ONE_SIDE
+
+    def __init__(self, store: Store, context: int, kept: Kept) -> None:
+        self.lengths = np.minimum(self.whole_lengths(store)[kept], context)[:, None]
+        self._sizes, self._store = store.lengths[kept, 0], store
+        self._starts = store.starts[kept] + self._sizes - self.lengths[:, 0] - 1
+
+    @staticmethod
+    def whole_lengths(store: Store) -> Numbers:
+        """The first token is no target."""
+        return store.lengths[:, 0] - 1
+
+    def read(self, indices: Numbers, epoch: int) -> Arrays:
+        starts, lengths = self._starts[indices], self.lengths[indices, 0]
+        ids = self._store.read(starts, lengths + 1)
+        marks = self._store.read(starts + self._sizes[indices] + 1, lengths)
+        is_target = within(lengths + 1) > 0
+        return {
+            "inputs": np.roll(ids, 1)[is_target],
+            "targets": ids[is_target],
+            "weights": marks.astype(np.float32),
+        }
+
+
 def read_windows(store: Store, tokenizer: Tokenizer, starts: Numbers, lengths: Numbers) -> Arrays:
     """Spans of the stream as targets, each token with the one before it as its input.
 
@@ -141,7 +171,11 @@ def read_windows(store: Store, tokenizer: Tokenizer, starts: Numbers, lengths: N
     is_target = within(lengths + before) >= np.repeat(before, lengths + before)
     targets = tokens[is_target]
     inputs = np.roll(tokens, 1)[is_target]
-    begins = (inputs == tokenizer.end) | (np.repeat(starts, lengths) + within(lengths) == 0)
+    positions = np.repeat(starts, lengths) + within(lengths)
+    if tokenizer.reads_special_tokens:  # The end token may also stand within a document.
+        begins = store.starts[np.searchsorted(store.starts, positions, "right") - 1] == positions
+    else:
+        begins = (inputs == tokenizer.end) | (positions == 0)
     return {
         "inputs": np.where(begins, tokenizer.start, inputs),
         "targets": targets,

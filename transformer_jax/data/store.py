@@ -9,10 +9,11 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Int
 
+from transformer_jax.data.cache import Cache
 from transformer_jax.data.tables import Record
+from transformer_jax.data.token_stream import RecordEncoder
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.storage import Folder
 
 Numbers = Int[np.ndarray, "n"]
 
@@ -25,6 +26,10 @@ class Store(Protocol):
     @property
     def lengths(self) -> Int[np.ndarray, "records fields"]: ...
 
+    @property
+    def starts(self) -> Int[np.ndarray, "records"]:
+        """Where each record begins in the stream."""
+
     def read(self, starts: Numbers, lengths: Numbers) -> Int[np.ndarray, "tokens"]:
         """Spans of the stream, joined."""
 
@@ -34,37 +39,47 @@ def within(lengths: Numbers) -> Int[np.ndarray, "total"]:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def _record_starts(lengths: Int[np.ndarray, "records fields"]) -> Int[np.ndarray, "records"]:
+    sizes = lengths.sum(axis=1, dtype=np.int64)
+    return np.cumsum(sizes) - sizes
+
+
 class MemoryStore:
-    def __init__(self, records: Sequence[Record], tokenizer: Tokenizer) -> None:
-        texts = tokenizer.encode_batch([text for record in records for text in record])
-        for ids in texts:
-            ids.append(tokenizer.end)
-        self.lengths = np.array([len(ids) for ids in texts]).reshape(len(records), -1)
-        self.total = int(self.lengths.sum())
-        self.tokens = np.fromiter(itertools.chain.from_iterable(texts), np.int32, self.total)
+    def __init__(
+        self,
+        records: Sequence[Record],
+        tokenizer: Tokenizer,
+        encoder: type[RecordEncoder] = RecordEncoder,
+    ) -> None:
+        encoded = encoder(tokenizer)(records)
+        self.tokens, self.lengths = encoded.tokens.astype(np.int32), encoded.lengths
+        self.total, self.starts = len(self.tokens), _record_starts(self.lengths)
 
     def read(self, starts: Numbers, lengths: Numbers) -> Int[np.ndarray, "tokens"]:
         return self.tokens[np.repeat(starts, lengths) + within(lengths)]
 
 
-def storage_type(tokenizer: Tokenizer) -> np.dtype:
-    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-
-
 class FileStore:
     """Reads just the spans that a batch needs, so memory does not grow with the corpus."""
 
-    def __init__(self, folder: Folder, sizes: Sequence[tuple[str, int]], dtype: np.dtype) -> None:
+    def __init__(self, cache: Cache, sizes: Sequence[tuple[str, int]], dtype: np.dtype) -> None:
         """`sizes` has each shard's name in the folder, and its number of tokens."""
-        self._folder, self._dtype = folder, dtype
+        self._cache, self._folder, self._dtype = cache, cache.folder, dtype
         self._names = [name for name, size in sizes if size]
         self._edges = np.cumsum([0, *(size for _, size in sizes if size)]).tolist()
         self.total = self._edges[-1]
 
     @functools.cached_property
     def lengths(self) -> Int[np.ndarray, "records fields"]:
-        stored = (self._folder.read(f"{name}.lengths") for name in self._names)
-        return np.concatenate([np.load(io.BytesIO(part)) for part in stored])
+        stored = (self._cache.get(f"{name}.lengths") or b"" for name in self._names)
+        try:
+            return np.concatenate([np.load(io.BytesIO(part)) for part in stored])
+        except EOFError as error:
+            raise self._damaged(error) from error
+
+    @functools.cached_property
+    def starts(self) -> Int[np.ndarray, "records"]:
+        return _record_starts(self.lengths)
 
     def read(self, starts: Numbers, lengths: Numbers) -> Int[np.ndarray, "tokens"]:
         spans = []
@@ -79,10 +94,13 @@ class FileStore:
             tokens = np.frombuffer(b"".join(self._fetch(spans)), self._dtype)
             return tokens.astype(np.int32).reshape(lengths.sum())
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"The tokenised data in {self._folder} is damaged or out of reach ({error}). "
-                "Delete that folder, and the same command will fill it again."
-            ) from error
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(
+            f"The tokenised data in {self._folder} is damaged or out of reach ({error}). "
+            "The same command will make it again."
+        )
 
     def _fetch(self, spans: list[tuple[str, int, int]]) -> list[bytes]:
         if spans and not self._folder.local:

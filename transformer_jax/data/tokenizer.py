@@ -1,5 +1,6 @@
 """Text to ids and back, the same under tokenizers 0.23 and 1.x."""
 
+import copy
 import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from transformer_jax.data import tokenizer_files
-from transformer_jax.data.bpe import special_token
+from transformer_jax.data.bpe import WORDS, special_token
 from transformer_jax.errors import UserError
 
 USUAL_NAMES = {
@@ -37,7 +38,7 @@ class Frame(NamedTuple):
 
 
 class Tokenizer:
-    """Adds no token unasked, and text that spells a special token stays text."""
+    """Adds no token unasked. Text that spells a special token stays text, until `as_published`."""
 
     def __init__(self, description: str, settings: Mapping[str, Any] | None = None) -> None:
         """From the text of a `tokenizer.json` and the settings of a `tokenizer_config.json`.
@@ -63,6 +64,56 @@ class Tokenizer:
         except Exception as error:  # tokenizers 0.23 raises the bare class.
             raise UserError(f"{place} is not a valid tokenizer.json: {error}") from None
 
+    def with_settings(self, **changes: Any) -> "Tokenizer":
+        """A copy with other entries in its `tokenizer_config.json`."""
+        changed = copy.copy(self)
+        changed.settings = self.settings | changes
+        return changed
+
+    def as_published(self) -> "Tokenizer":
+        """The tokenizer that gives transformers' ids, unless we learned its vocabulary."""
+        splitting = self._spec.get("pre_tokenizer") or {}
+        if splitting.get("pattern") == {"Regex": WORDS}:
+            return self
+        published = self.with_settings(**{"split_special_tokens": False} | self.settings)
+        steps = splitting.get("pretokenizers", [])
+        is_gpt2 = self.settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+        if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
+            # That class of transformers 5 splits as GPT-2 does, whatever the file says.
+            published._spec = self._spec | {"pre_tokenizer": steps[1]}
+            published._compile()
+        return published
+
+    @property
+    def reads_special_tokens(self) -> bool:
+        """Whether text that spells a special token becomes that token."""
+        return not self.settings.get("split_special_tokens", True)
+
+    @property
+    def unknown(self) -> int | None:
+        """The id for what the vocabulary cannot spell. None if it can spell anything."""
+        model = self._spec["model"]
+        if model.get("byte_fallback"):
+            return None
+        name = model.get("unk_token")
+        return self._engine.token_to_id(name) if name else model.get("unk_id")  # type: ignore[no-any-return]
+
+    @property
+    def can_gain_characters(self) -> bool:
+        """Whether it is a unigram vocabulary without bytes, such as T5's."""
+        model = self._spec["model"]
+        is_unigram = isinstance(model.get("vocab"), list)
+        return is_unigram and len(model["vocab"]) == self.size and self.unknown is not None
+
+    def with_characters(self, characters: Sequence[str]) -> "Tokenizer":
+        """A copy with a token for each character. Text that it could spell keeps its ids."""
+        model = self._spec["model"]
+        rarest = min(score for _, score in model["vocab"])
+        pieces = [*model["vocab"], *([character, rarest] for character in characters)]
+        return Tokenizer(
+            json.dumps(self._spec | {"model": model | {"vocab": pieces}}), self.settings
+        )
+
     def files(self) -> dict[str, str]:
         settings = json.dumps(self.settings, ensure_ascii=False, indent=1)
         return {"tokenizer.json": self.description, "tokenizer_config.json": settings}
@@ -77,11 +128,17 @@ class Tokenizer:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        if self.reads_special_tokens:
+            return self.encode_marked_batch(texts)
         return [item.ids for item in self._engine.encode_batch(list(texts), **self._options)]
 
     def encode_marked(self, text: str) -> list[int]:
         """The ids of a text in which special tokens are meant as such."""
-        return list(self._marking_engine.encode(text, add_special_tokens=False).ids)
+        return self.encode_marked_batch([text])[0]
+
+    def encode_marked_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        encoded = self._marking_engine.encode_batch(list(texts), add_special_tokens=False)
+        return [item.ids for item in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens. A model may have more ids than there are tokens."""
@@ -136,10 +193,10 @@ class Tokenizer:
         """This tokenizer, with a frame and a mask token where it lacks them."""
         if self.frame.before and self.role("mask_token") is not None:
             return self
-        copy = self.framed(self.frame.before or [self.start], self.frame.after or [self.end])
-        if copy.role("mask_token") is None:
-            copy._add("<mask>")
-        return copy
+        framed = self.framed(self.frame.before or [self.start], self.frame.after or [self.end])
+        if framed.role("mask_token") is None:
+            framed._add("<mask>")
+        return framed
 
     def _add(self, content: str) -> int:
         token = int(self._engine.get_vocab().get(content, self.size))

@@ -57,6 +57,8 @@ class DecodeConfig(Settings):
     """The least score of a detected object."""
     chat: bool = False
     """Puts a prompt into the model's chat template, as the user's turn."""
+    by_sentence: bool | None = None
+    """Translates sentence by sentence. By default, if the model was trained on sentences."""
     seed: Whole = 0
     """A sample depends on this and on its input's number."""
 
@@ -73,6 +75,11 @@ class DecodeConfig(Settings):
                 "samples. Set decode.beams=1 or decode.temperature=0."
             )
         return self
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a rule looks at the tokens so far."""
+        return bool(self.no_repeat_ngram_size or self.min_length or self.repetition_penalty != 1)
 
     def updated(self, **options: Any) -> Self:
         """These defaults under a caller's options. Asking for one method turns the other off."""

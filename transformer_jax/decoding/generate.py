@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,20 @@ Model = Any
 Listener = Callable[[int], None]
 CACHE_BYTES = 2**29
 """A batch is halved until its cache takes no more than this on each device."""
+
+
+class Past(NamedTuple):
+    """The whole of a sequence whose input is only a window of it."""
+
+    ids: list[int]
+    """The prompt, and all that has been generated."""
+    generated: int
+    limit: int
+    """The most tokens to generate, in all windows together."""
+
+    @property
+    def remaining(self) -> int:
+        return self.limit - self.generated
 
 
 def generate(
@@ -68,12 +82,14 @@ def generate_all(
     config: DecodeConfig,
     listener: Listener | None = None,
     encoded: Sequence[np.ndarray] = (),
+    pasts: Sequence[Past] = (),
 ) -> list[list[int]]:
     """Generates for inputs of any lengths, in a few fixed shapes, and returns them in order.
 
     An input's randomness comes from the seed and its number, not from its neighbours. A listener
     hears each token of a lone input as it is chosen, unless beams keep that open until the end.
     `encoded` has an encoder's output for each input, for a model whose source is not text.
+    With `pasts`, the rules about length and repetition hold for those, and not for the inputs.
     """
     shape = model.config
     widths = [min(power_of_two(len(ids), 32), shape.context) for ids in inputs]
@@ -99,6 +115,11 @@ def generate_all(
     ]
     for row, vectors in zip(rows, encoded, strict=False):
         row["encoded"] = vectors
+    longest = power_of_two(max((len(past.ids) for past in pasts), default=1), 32)
+    for row, past in zip(rows, pasts, strict=False):
+        row |= {"generated": past.generated, "remaining": past.remaining}
+        if config.reads_history:
+            row["history"] = np.array([[-1] * (longest - len(past.ids)) + past.ids], np.int32)
     found = in_batches(run, mesh, rows, widths, most_rows)
     return [tokens[:length].tolist() for tokens, length in found]
 
@@ -124,7 +145,8 @@ class _Job:
         named = config.forced_first_token or 0, config.forced_last_token or 0, start
         check_ids(np.array(named), model.vocabulary)
         # The seed and the limits are the program's arguments, so a change compiles nothing.
-        method = config.replace(seed=0, max_new_tokens=None, max_length=None, chat=False)
+        method = config.replace(seed=0, max_new_tokens=None, max_length=None)
+        method = method.replace(chat=False, by_sentence=None)
         return cls(model, batch, config.seed, method, start, size)
 
     def prefill(self) -> tuple[Scores, Any]:
@@ -139,9 +161,12 @@ class _Job:
         ids, real = self.batch["ids"], self.batch["real"] != 0
         if self.model.has_encoder:
             prompts = jnp.full((len(ids), 1), self.start)
+        elif "history" in self.batch:
+            prompts = self.batch["history"][:, 0]
         else:
             prompts = jnp.take_along_axis(jnp.where(real, ids, -1), jnp.argsort(real), axis=1)
-        return Rules(self.config, prompts, self.batch["limits"])
+        earlier = self.batch.get("generated"), self.batch.get("remaining")
+        return Rules(self.config, prompts, self.batch["limits"], *earlier)
 
     @property
     def stragglers(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -19,14 +20,24 @@ class Rules:
     prompts: History
     """The decoder's prompts, padded on the left."""
     limits: Int[Array, "batch"]
+    generated: Int[Array, "batch"] | None = None
+    """The tokens of the output that earlier searches made, which now end the prompts."""
+    remaining: Int[Array, "batch"] | None = None
+    """The tokens that the output may still get, where this search stops short of that."""
 
     def select(self, rows: Int[Array, "rows"]) -> "Rules":
-        return Rules(self.config, self.prompts[rows], self.limits[rows])
+        arrays = self.prompts, self.limits, self.generated, self.remaining
+        return Rules(self.config, *jax.tree.map(lambda x: x[rows], arrays))
 
     def __call__(self, scores: Scores, tokens: Int[Array, "rows size"], made: Array) -> Scores:
         """The next token's scores under the rules. The order is that of transformers."""
         config, every = self.config, np.arange(scores.shape[1])
-        prompts, limits = (jnp.repeat(x, config.beams, axis=0) for x in (self.prompts, self.limits))
+        generated = jnp.zeros_like(self.limits) if self.generated is None else self.generated
+        remaining = self.limits if self.remaining is None else self.remaining
+        prompts, generated, remaining = (
+            jnp.repeat(x, config.beams, axis=0) for x in (self.prompts, generated, remaining)
+        )
+        in_output = generated[:, None] + made
         history = jnp.hstack([prompts, jnp.where(jnp.arange(tokens.shape[1]) < made, tokens, -1)])
 
         if (penalty := config.repetition_penalty) != 1:
@@ -37,16 +48,16 @@ class Rules:
             scores = jnp.where(_among(repeats, len(every)), -jnp.inf, scores)
         if config.min_new_tokens or config.min_length:
             length = jnp.sum(prompts >= 0, axis=1, keepdims=True) + made
-            short = (made < config.min_new_tokens) | (length < config.min_length)
+            short = (in_output < config.min_new_tokens) | (length < config.min_length)
             scores = jnp.where(short & np.isin(every, config.end_tokens or ()), -jnp.inf, scores)
         if config.banned_tokens:
             scores = jnp.where(np.isin(every, config.banned_tokens), -jnp.inf, scores)
         if config.banned_first_tokens:
-            banned = (made == 0) & np.isin(every, config.banned_first_tokens)
+            banned = (in_output == 0) & np.isin(every, config.banned_first_tokens)
             scores = jnp.where(banned, -jnp.inf, scores)
         for token, now in (
-            (config.forced_first_token, made == 0),
-            (config.forced_last_token, made == limits[:, None] - 1),
+            (config.forced_first_token, in_output == 0),
+            (config.forced_last_token, made == remaining[:, None] - 1),
         ):
             if token is not None:
                 scores = jnp.where(now, jnp.where(every == token, 0.0, -jnp.inf), scores)

@@ -48,6 +48,11 @@ class ModelConfig(Settings):
     """The inner width of the feed-forward layer. By default, 4 times the width."""
     context: Count = 256
     """The most tokens in a sequence."""
+    max_context: Count | None = None
+    """`context` grows up to this, to hold the longest pair or conversation that is trained on.
+    Giving `context` alone turns that off."""
+    train_length: Count | None = None
+    """Documents are cut into rows of this many tokens for the loss. By default, of `context`."""
 
     recurrent: CellKind | None = None
     """Makes a translator of recurrent cells, in place of a Transformer."""
@@ -148,6 +153,10 @@ class ModelConfig(Settings):
     """On the embeddings and on each residual branch. 0 turns all dropout off."""
     attention_dropout: Rate = 0.0
     """On attention weights. The fused kernels cannot do it."""
+
+    @property
+    def row_length(self) -> int:
+        return min(self.train_length or self.context, self.context)
 
     @property
     def groups(self) -> int:

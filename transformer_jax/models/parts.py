@@ -7,8 +7,9 @@ from transformer_jax.hardware import DEFAULT
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.masks import Mask, causal_mask
+from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Stack, block_parts
+from transformer_jax.models.stack import Segments, Stack, block_parts, positions_of
 
 
 class EncoderBlock(Block):
@@ -38,7 +39,28 @@ class DecoderBlock(Block):
         return super().__call__(x, encoded, mask=mask, **options)
 
 
-class Encoder(Stack):
+class _StackWithPositions(Stack):
+    """Adds sinusoidal or learned positions to its input, as a whole model's stem does."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(config, rngs=rngs, **options)
+        learned = config.positions == "learned"
+        self.positions = (
+            LearnedPositions(config.context, config.width, rngs=rngs) if learned else None
+        )
+
+    def __call__(
+        self, x: Vectors, segments: Segments = None, *args: Any, **options: Any
+    ) -> Vectors:
+        positions = positions_of(x, segments)
+        if self.positions is not None:
+            x = x + self.positions(positions)
+        if "sinusoidal" in self.config.positions:
+            x = x + sinusoidal_positions(positions, self.config.width)
+        return super().__call__(x, segments, *args, **options)
+
+
+class Encoder(_StackWithPositions):
     """A stack of blocks. Any setting of `ModelConfig` may be given."""
 
     def __init__(
@@ -48,7 +70,7 @@ class Encoder(Stack):
         super().__init__(config, rngs=rngs)
 
 
-class Decoder(Stack):
+class Decoder(_StackWithPositions):
     """A causal stack. With `cross=False` it needs no encoder."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax.data import hub, tokenizer_files
+from transformer_jax.data import holdout, hub, tokenizer_files
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.models.config import ModelConfig
@@ -81,7 +81,7 @@ class Checkpoint:
             special = (self.config.get("task_specific_params") or {}).get("summarization", {})
             extra = special if task == "summarisation" and task != self.task else {}
             sections["decode"] = generation.decode_settings(self._generation | extra)
-            sections["data"] = {"prefix": extra.get("prefix", "").strip()}
+            sections["data"] = {"prefix": ((self.config | extra).get("prefix") or "").strip()}
         return sections
 
     @functools.cached_property
@@ -95,7 +95,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         if not self.family.reads_text:
             return None
-        tokenizer = Tokenizer.load(self._folder.place)
+        tokenizer = Tokenizer.load(self._folder.place).as_published()
         if (start := self._generation.get("decoder_start_token_id")) is not None:
             tokenizer.start, tokenizer.settings["decoder_start_token"] = (
                 start,
@@ -105,7 +105,7 @@ class Checkpoint:
 
     @property
     def facts(self) -> dict[str, Any]:
-        facts = self.family.facts(self._json)
+        facts = self.family.facts(self._json) | {holdout.VERSION_FACT: holdout.VERSION}
         if self.tokenizer:
             facts["opens"] = bool(self.tokenizer.frame.before)
         if HEADS.get(self.task) in ("classes", "tags", "objects"):

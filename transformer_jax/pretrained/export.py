@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from transformer_jax.data import chat
 from transformer_jax.data.tokenizer import USUAL_NAMES, Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
@@ -23,7 +24,7 @@ from transformer_jax.storage import TEMPORARY, writing
 
 NO_MATTER = (
     *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),
-    *("pooling", "unit_embeddings"),
+    *("pooling", "unit_embeddings", "max_context", "train_length"),
     *("alignment", "global_tokens", "compression"),  # What uses these is in the way.
     "tie_embeddings",  # Any family can store an output layer of its own.
 )
@@ -83,6 +84,7 @@ def export(
     tokenizer: Tokenizer | None,
     labels: Sequence[str],
     facts: Json,
+    prefix: str = "",
 ) -> None:
     """The folder appears whole or not at all."""
     family, dtype = find_family(model, task), next(x.dtype for x in weights.values() if x.ndim > 1)
@@ -102,6 +104,10 @@ def export(
         ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
         ids |= {} if task == "language-model" else {"decoder_start_token_id": tokenizer.start}
         config |= ids | {"forced_eos_token_id": None}
+        config |= {"prefix": f"{prefix} "} if prefix else {}
+        # Text that spells a special token stayed text in training. A template's must not.
+        if not (tokenizer.as_published().reads_special_tokens or chat.has_template(tokenizer)):
+            files["tokenizer_config.json"]["split_special_tokens"] = True
         padding = tokenizer.end if config["pad_token_id"] is None else config["pad_token_id"]
         files["generation_config.json"] = files.get("generation_config.json", {}) | (
             ids | {"pad_token_id": padding} | generation.generation_config(decode)

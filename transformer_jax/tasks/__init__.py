@@ -3,6 +3,7 @@
 from transformer_jax.tasks import (
     classification,
     contacts,
+    conversation,
     detection,
     embedding,
     forecasting,
@@ -22,6 +23,7 @@ from transformer_jax.tasks import (
 __all__ = [
     "classification",
     "contacts",
+    "conversation",
     "detection",
     "embedding",
     "forecasting",

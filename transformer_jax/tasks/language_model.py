@@ -13,11 +13,10 @@ from transformer_jax.data.config import DataConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import Windows
 from transformer_jax.data.spelling import spell
-from transformer_jax.data.store import MemoryStore
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.decoding.generate import generate_all
+from transformer_jax.decoding.generate import Past, generate_all
 from transformer_jax.hardware import Compute
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
@@ -29,6 +28,8 @@ from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
 log = logging.getLogger(__name__)
 
 NEW_TOKENS = 200
+WINDOW_STEPS = 8
+"""Once the context is full, the window moves on by an eighth of it at a time."""
 MANY_DOCUMENTS = 100
 """A model that saw fewer beginnings has hardly learned its start token, so prompts go without."""
 
@@ -41,6 +42,8 @@ class LanguageModelling(WritingTask):
 
     @classmethod
     def variant(cls, data: DataConfig) -> type[Task]:
+        if sources.holds_conversations(data):
+            return find_task("conversation")
         return find_task("prompt-answer") if sources.holds_pairs(data) else cls
 
     @classmethod
@@ -55,20 +58,26 @@ class LanguageModelling(WritingTask):
         return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
 
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
+        length = self.setup.model.row_length
         if not self.setup.data.pack:
-            windows = Windows(text.train, self.tokenizer, self.context)
-            return ExampleBatches(windows, size, self.context, False, seed)
-        context = min(self.context, -(-text.train.total // 8) * 8)
-        return StreamBatches(text.train, self.tokenizer, size, context, text.examples, seed)
+            windows = Windows(text.train, self.tokenizer, length)
+            return ExampleBatches(windows, size, length, False, seed)
+        length = min(length, -(-text.train.total // 8) * 8)
+        return StreamBatches(text.train, self.tokenizer, size, length, text.examples, seed)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        windows = Windows(MemoryStore(examples, self.tokenizer), self.tokenizer, self.context)
-        tokens = BatchSize(tokens=size.rows(self.context) * self.context)
-        return ExampleBatches(windows, tokens, self.context, pack=True)
+        length = self.setup.model.row_length
+        windows = Windows(self.store(examples), self.tokenizer, length)
+        tokens = BatchSize(tokens=size.rows(length) * length)
+        return ExampleBatches(windows, tokens, length, pack=True)
 
     @property
     def opening(self) -> list[int]:
         return [self.tokenizer.start] if self.facts.get("opens") else []
+
+    @property
+    def usual_limit(self) -> int:
+        return NEW_TOKENS
 
     def prompt(self, number: int, given: Any, decode: DecodeConfig) -> list[int]:
         if _is_conversation(given):
@@ -93,32 +102,37 @@ class LanguageModelling(WritingTask):
                     "Input %d has %d tokens, more than model.context=%d, so only its end is read."
                 )
                 log.warning(message, i + 1, len(ids), self.context)
-        wanted = {i: decode.limit(len(ids), default=NEW_TOKENS) for i, ids in prompts.items()}
+        wanted = {i: decode.limit(len(ids), self.usual_limit) for i, ids in prompts.items()}
         new: dict[int, list[int]] = {i: [] for i in prompts}
         active, this_round = [i for i in prompts if wanted[i]], decode
         # A reply is a text of its own; anything else goes on from its prompt.
         before = {i: prompts[i] if self.echo(inputs[i], decode) else [] for i in prompts}
         listener = self.listener(next(iter(before.values()), []), decode, hear)
         while active:
-            windows = [self._window(prompts[i], new[i]) for i in active]
+            pasts = [Past(prompts[i] + new[i], len(new[i]), wanted[i]) for i in active]
+            windows = list(map(self._window, pasts))
             limits = [
-                min(wanted[i] - len(new[i]), self.context + 1 - len(window))
-                for i, window in zip(active, windows, strict=True)
+                min(past.remaining, self.context + 1 - len(window))
+                for past, window in zip(pasts, windows, strict=True)
             ]
-            outputs = generate_all(model, mesh, windows, limits, active, 0, this_round, listener)
+            outputs = generate_all(
+                model, mesh, windows, limits, active, 0, this_round, listener, pasts=pasts
+            )
             for i, ids in zip(active, outputs, strict=True):
                 new[i] += ids
             active = [
                 i for i in active if len(new[i]) < wanted[i] and not has_ended(new[i], decode)
             ]
             seed = (this_round.seed + 1_000_003) % 2**31
-            this_round = decode.replace(seed=seed, forced_first_token=None)
+            this_round = decode.replace(seed=seed)
         return [self.text_after(before[i], new[i], decode) for i in prompts]
 
-    def _window(self, prompt: list[int], new: list[int]) -> list[int]:
-        """Once the context is full, generation goes on from its last half."""
-        fits = not new and len(prompt) <= self.context
-        return prompt if fits else (prompt + new)[-max(self.context // 2, 1) :]
+    def _window(self, past: Past) -> list[int]:
+        """As much of the text's end as leaves space in the context for the next tokens."""
+        if len(past.ids) <= self.context:
+            return past.ids
+        step = min(past.remaining, max(self.context // WINDOW_STEPS, 1))
+        return past.ids[step - 1 - self.context :]
 
     def assess(
         self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
@@ -150,7 +164,15 @@ class LanguageModelling(WritingTask):
 
     def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
         tokenizer = self.framing(self.opening, [])
-        return LanguageModelling.name, tokenizer, self.completed(self.setup.decode)
+        decode = self.completed(self.setup.decode)
+        if not (decode.max_new_tokens or decode.max_length):  # transformers would stop after 20.
+            # It has no moving window either, and fails beyond the positions that were learned.
+            is_short = self.setup.model.positions == "learned" and self.context <= self.usual_limit
+            limit = (
+                {"max_length": self.context} if is_short else {"max_new_tokens": self.usual_limit}
+            )
+            decode = decode.replace(**limit)
+        return LanguageModelling.name, tokenizer, decode
 
 
 def _is_conversation(given: Any) -> bool:

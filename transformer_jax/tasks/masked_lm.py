@@ -13,7 +13,7 @@ from transformer_jax.data import sources
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.examples import MaskedWindows
-from transformer_jax.data.store import MemoryStore, Store
+from transformer_jax.data.store import Store
 from transformer_jax.data.tables import Record
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
@@ -54,11 +54,12 @@ class MaskedLanguageModelling(CorpusTask):
         return self._batches(text.train, size, seed)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        return self._batches(MemoryStore(examples, self.tokenizer), size, 0)
+        return self._batches(self.store(examples), size, 0)
 
     def _batches(self, store: Store, size: BatchSize, seed: int) -> Batches:
-        windows = MaskedWindows(store, self.tokenizer, self.context, seed)
-        return ExampleBatches(windows, size, self.context, self.setup.data.pack, seed)
+        length = self.setup.model.row_length
+        windows = MaskedWindows(store, self.tokenizer, length, seed)
+        return ExampleBatches(windows, size, length, self.setup.data.pack, seed)
 
     def predict(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig

@@ -2,52 +2,97 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from transformer_jax.data import chat, sources
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.examples import Answers
-from transformer_jax.data.store import MemoryStore, Store
+from transformer_jax.data.examples import ALL, Answers, Kept, Turns
+from transformer_jax.data.store import Numbers, Store
 from transformer_jax.data.tables import Record
+from transformer_jax.data.token_stream import RecordEncoder
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.tasks.language_model import LanguageModelling
+from transformer_jax.tasks.language_model import NEW_TOKENS, LanguageModelling
+
+LINE_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.content + (eos_token if message.role == 'assistant' else '\\n') }}"
+    "{% endfor %}"
+)
+"""Tells other programs how a model without a chat template was given its prompts."""
 
 
 class PromptAnswer(LanguageModelling):
     name = "prompt-answer"
-    fields = sources.PAIRS
+    fields: ClassVar[tuple[str, ...]] = sources.PAIRS
 
     @classmethod
     def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
         return {"opens": facts.get("opens", True)}
 
+    @classmethod
+    def encoder_for(cls, tokenizer: Tokenizer, rules_version: int) -> type[RecordEncoder]:
+        as_chat = chat.has_template(tokenizer) and (rules_version > 1 or len(cls.fields) == 1)
+        return chat.ConversationEncoder if as_chat else RecordEncoder
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether an example goes through the chat template as a whole."""
+        return self.encoder is chat.ConversationEncoder
+
     @functools.cached_property
     def around(self) -> tuple[list[int], list[int]]:
-        """A prompt is a user's turn where there is a chat template, and otherwise a line."""
-        if self.tokenizer.settings.get("chat_template"):
+        """What goes around a prompt that is encoded by itself, which usually makes it a line."""
+        if chat.has_template(self.tokenizer):
             return chat.around_a_turn(self.tokenizer)
         return self.opening, self.tokenizer.encode("\n")
 
+    @property
+    def usual_limit(self) -> int:
+        return max(NEW_TOKENS, self.setup.model.row_length)
+
+    def example_lengths(self, store: Store) -> Numbers:
+        if self.is_chat:
+            return Turns.whole_lengths(store)
+        return Answers.whole_lengths(store, *self.around)
+
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
-        return self._batches(text.train, size, seed, cut=False)
+        return self._batches(text.train, ~self.skipped(text.train), size, seed)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        return self._batches(MemoryStore(examples, self.tokenizer), size, 0, cut=True)
+        store = self.store(examples)
+        self.report_cut(store, "scored by their end")
+        return self._batches(store, ALL, size, 0)
 
-    def _batches(self, store: Store, size: BatchSize, seed: int, cut: bool) -> Batches:
-        answers = Answers(store, *self.around, self.context, cut=cut)
-        fate = "scored by their end" if cut else "skipped in training"
-        self.report_too_long(len(answers.lengths), answers.too_long, fate)
-        return ExampleBatches(answers, size, self.context, self.setup.data.pack, seed)
+    def _batches(self, store: Store, kept: Kept, size: BatchSize, seed: int) -> Batches:
+        examples = (
+            Turns(store, self.context, kept)
+            if self.is_chat
+            else Answers(store, *self.around, self.context, kept)
+        )
+        return ExampleBatches(examples, size, self.context, self.setup.data.pack, seed)
 
     def prompt(self, number: int, given: Any, decode: DecodeConfig) -> list[int]:
-        if not isinstance(given, str):
-            return super().prompt(number, given, decode)
+        if self.is_chat or not isinstance(given, str):
+            return super().prompt(number, given, decode.replace(chat=True))
         return [*self.around[0], *self.tokenizer.encode(given), *self.around[1]]
+
+    def completed(self, decode: DecodeConfig) -> DecodeConfig:
+        if self.is_chat:
+            ends = (*(decode.end_tokens or (self.tokenizer.end,)), chat.end_of_turn(self.tokenizer))
+            decode = decode.replace(end_tokens=tuple(dict.fromkeys(ends)))
+        return super().completed(decode)
 
     def sample_prompts(self, examples: Sequence[Record]) -> list[str]:
         return [prompt for prompt, _ in examples]
 
     def echo(self, given: Any, decode: DecodeConfig) -> str:
         return ""
+
+    def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
+        name, tokenizer, decode = super().for_export()
+        if tokenizer.encode("a\n") == tokenizer.encode("a") + tokenizer.encode("\n"):
+            opening = "{{ bos_token }}" if self.opening else ""
+            tokenizer = chat.with_template(tokenizer, opening + LINE_TEMPLATE)
+        return name, tokenizer, decode

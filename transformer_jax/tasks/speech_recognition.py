@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import regex
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax._flax import nnx
-from transformer_jax.data import sound
+from transformer_jax.data import scripts, sound
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Arrays
 from transformer_jax.data.sound import Spoken
@@ -32,7 +32,7 @@ from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.batched import in_rows
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.speech import SpeechToText
-from transformer_jax.tasks import views
+from transformer_jax.tasks import no_speech, views
 from transformer_jax.tasks.base import Batch, Known, Loss, Result, Samples, Scores, some
 from transformer_jax.tasks.file_task import Chance, FileTask, named
 from transformer_jax.tasks.loss import token_loss
@@ -154,9 +154,8 @@ class SpeechRecognition(FileTask):
         encoded = model.encode(batch["sound"], keys[0])
         if self.languages and self.setup.decode.language is None:
             tokens = jnp.array(list(self.languages.values()))
-            inputs = inputs.at[:, 1].set(
-                tokens[_detect(model, encoded, self.tokenizer.start, tokens)]
-            )
+            logits = _first_logits(model, encoded, self.tokenizer.start)
+            inputs = inputs.at[:, 1].set(tokens[logits[:, tokens].argmax(axis=1)])
         hidden, labelled = (
             model.hidden(encoded, inputs, keys[1]),
             (batch["targets"], batch["weights"]),
@@ -166,7 +165,7 @@ class SpeechRecognition(FileTask):
     def _written(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> Iterator[tuple[int, str, list[int]]]:
-        """For each piece that is not silent: its input's number, the language and the new ids."""
+        """For each piece that holds speech: its input's number, the language and the new ids."""
         pieces = (
             (number, piece)
             for number, given in inputs.items()
@@ -177,18 +176,35 @@ class SpeechRecognition(FileTask):
         limit = min(decode.limit(length, self.context), self.context - length)
         timestamps = range(self.facts["prompts"]["no_timestamps_token_id"] + 1, self.vocabulary)
         decode = decode.replace(banned_tokens=(*(decode.banned_tokens or ()), *timestamps))
-        how = self.tokenizer.start, np.array(list(self.languages.values()) or [0])
-        spoken: dict[int, str] = {}  # A recording's first piece decides its language.
+        language_tokens = np.array(list(self.languages.values()) or [0])
+        how = self.tokenizer.start, language_tokens, no_speech.token_ids(self.tokenizer)
+        spoken: dict[int, str] = {}  # A recording's first piece of speech decides its language.
         while chunk := list(itertools.islice(pieces, 8 * mesh.size)):
             numbers, rows = [n for n, _ in chunk], [self._heard(piece) for _, piece in chunk]
             heard = in_rows(lambda batch: _listen(model, batch["sound"], *how), mesh, rows, 8)
-            for number, (_, likeliest) in zip(numbers, heard, strict=True):
-                spoken.setdefault(number, decode.language or codes[likeliest])
-            prompts, encoded = [self.prompt(spoken[n]) for n in numbers], [x for x, _ in heard]
+            encoded, likeliest, doubts = zip(*heard, strict=True)
+            doubtful = list(map(no_speech.is_doubtful, (piece for _, piece in chunk), doubts))
+            languages = []
+            for number, index, is_doubtful in zip(numbers, likeliest, doubtful, strict=True):
+                languages.append(spoken.get(number, decode.language or codes[index]))
+                if not is_doubtful:
+                    spoken[number] = languages[-1]
+            prompts = list(map(self.prompt, languages))
             found = generate_all(
                 model, mesh, prompts, [limit] * len(chunk), numbers, 0, decode, None, encoded
             )
-            yield from zip(numbers, map(spoken.__getitem__, numbers), found, strict=True)
+            for i, ids in enumerate(found):
+                logprob = functools.partial(self._logprob, model, mesh, encoded[i], prompts[i], ids)
+                text = self.tokenizer.decode(ids)
+                if not (doubtful[i] and no_speech.is_invented(chunk[i][1], text, logprob)):
+                    yield numbers[i], languages[i], ids
+
+    def _logprob(
+        self, model: Any, mesh: Mesh, encoded: np.ndarray, prompt: list[int], ids: list[int]
+    ) -> float:
+        """The mean log-probability of the tokens that were written."""
+        row = {"encoded": encoded, **_targets([*prompt, *ids], len(prompt), self.context)}
+        return float(in_rows(lambda batch: _mean_logprob(model, batch), mesh, [row], 1)[0])
 
     def predict(
         self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
@@ -226,7 +242,9 @@ class SpeechRecognition(FileTask):
             raise UserError(
                 f"Only up to {self.window / sound.RATE:g} seconds of speech can be shown."
             )
-        ((_, language, ids),) = self._written(model, mesh, {0: samples}, decode)
+        if not (written_pieces := list(self._written(model, mesh, {0: samples}, decode))):
+            raise UserError("The model hears no speech in this recording.")
+        ((_, language, ids),) = written_pieces
         prompt = self.prompt(language)
         fed = [*prompt, *ids[:-1]]
         weights = views.weights_of_one(
@@ -244,18 +262,31 @@ def _targets(ids: Sequence[int], prompt: int, room: int) -> Arrays:
     return {"inputs": padded[:-1], "targets": padded[1:], "weights": weights.astype(np.float32)}
 
 
-def _detect(
-    model: SpeechToText, encoded: Vectors, start: int, tokens: Array
-) -> Int[Array, "batch"]:
-    """Which of the languages' tokens is the likeliest after the start token."""
-    hidden = model.hidden(encoded, jnp.full((len(encoded), 1), start))
-    return model.logits(hidden[:, 0])[:, tokens].argmax(axis=1)
+def _first_logits(
+    model: SpeechToText, encoded: Vectors, start: int
+) -> Float[Array, "batch vocabulary"]:
+    """After the start token comes a language's token, or the one for no speech."""
+    return model.logits(model.hidden(encoded, jnp.full((len(encoded), 1), start))[:, 0])
 
 
 @jax.jit
-def _listen(model: SpeechToText, heard: Array, start: int, tokens: Array) -> tuple[Vectors, Array]:
+def _listen(
+    model: SpeechToText, heard: Array, start: int, languages: Array, silent: Array
+) -> tuple[Vectors, Int[Array, "batch"], Float[Array, "batch"]]:
+    """The encoded sound, its likeliest language, and the probability that it has no speech."""
     encoded = model.encode(heard)
-    return sharding.constrain(encoded), sharding.constrain(_detect(model, encoded, start, tokens))
+    logits = _first_logits(model, encoded, start)
+    doubt = jax.nn.softmax(logits)[:, silent].sum(axis=1)
+    found = encoded, logits[:, languages].argmax(axis=1), doubt
+    return jax.tree.map(sharding.constrain, found)  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _mean_logprob(model: SpeechToText, batch: Batch) -> Float[Array, "batch"]:
+    logprobs = jax.nn.log_softmax(model.logits(model.hidden(batch["encoded"], batch["inputs"])))
+    chosen = jnp.take_along_axis(logprobs, batch["targets"][..., None], axis=-1)[..., 0]
+    weights = batch["weights"]
+    return sharding.constrain((chosen * weights).sum(axis=1) / weights.sum(axis=1).clip(1))
 
 
 def error_rates(references: Sequence[str], outputs: Sequence[str]) -> Scores:
@@ -265,8 +296,7 @@ def error_rates(references: Sequence[str], outputs: Sequence[str]) -> Scores:
         text = regex.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())
         return " ".join(regex.sub(r"\p{P}", " ", text).split())
 
-    jiwer, sides = (
-        need("jiwer", "audio"),
-        [list(map(plain, side)) for side in (references, outputs)],
-    )
-    return {"wer": float(jiwer.wer(*sides)), "cer": float(jiwer.cer(*sides))}
+    jiwer = need("jiwer", "audio")
+    sides = [list(map(plain, side)) for side in (references, outputs)]
+    words = [list(map(scripts.spaced, side)) for side in sides]
+    return {"wer": float(jiwer.wer(*words)), "cer": float(jiwer.cer(*sides))}

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import regex
 
+from transformer_jax.data import scripts
 from transformer_jax.data.batches import BatchSize
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.tables import Record
+from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.extras import need
 from transformer_jax.tasks.base import Known, Scores, Setup, TrainingData
-from transformer_jax.tasks.translation import Translation
+from transformer_jax.tasks.translation import Part, Translation
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,11 @@ log = logging.getLogger(__name__)
 class Summarisation(Translation):
     name = "summarisation"
     aliases = ("summarization",)
-    trains_on_cut_pairs = True
+    reads_whole_source = False
+
+    @classmethod
+    def sentence_facts(cls, pairs: Sequence[Record]) -> dict[str, Any]:
+        return {}
 
     @classmethod
     def prepare(
@@ -36,19 +42,19 @@ class Summarisation(Translation):
     def usual_limit(self, source: int) -> int:
         return 128
 
-    def fit(self, number: int, text: str, ids: list[int], room: int) -> list[list[int]]:
-        log.warning(
-            "Input %d has %d tokens, of which the model reads %d.", number + 1, len(ids), room
-        )
-        return [ids[:room]]
+    def parts_of(self, number: int, text: str, room: int, decode: DecodeConfig) -> list[Part]:
+        if len(ids := self.tokenizer.encode(text)) > room:
+            message = "Input %d has %d tokens, of which the model reads %d."
+            log.warning(message, number + 1, len(ids), room)
+        return [Part(text, ids[:room])]
 
     def compare(self, outputs: list[str], references: list[str]) -> Scores:
         """The mean F-measures, from 0 to 100, with stemming."""
         scorer = _scorer()
         scores = [scorer.score(*pair) for pair in zip(references, outputs, strict=True)]
-        return {
-            kind: 100 * statistics.fmean(s[kind].fmeasure for s in scores) for kind in scores[0]
-        }
+        means = {k: 100 * statistics.fmean(s[k].fmeasure for s in scores) for k in scores[0]}
+        unit = "words" if scripts.bleu_tokenizer(references) == "13a" else "char"
+        return means | {"signature": f"rouge|case:lc|stem:porter|tok:{unit}"}
 
 
 def _scorer() -> Any:
@@ -60,7 +66,7 @@ def _scorer() -> Any:
 
         def tokenize(self, text: str) -> Sequence[str]:
             words, stemmed = (
-                regex.findall(r"\p{Han}|[\p{L}\p{M}\p{N}]+", text.lower()),
+                regex.findall(r"[\p{L}\p{M}\p{N}]+", scripts.spaced(text.lower())),
                 super().tokenize,
             )
             return [

@@ -8,19 +8,23 @@ from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from transformer_jax import process
-from transformer_jax.data import bpe, corpus, sources, synthetic
+from transformer_jax.data import bpe, corpus, holdout, sources, synthetic
 from transformer_jax.data.batches import Batches, BatchSize
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.files import digest
+from transformer_jax.data.store import MemoryStore, Numbers, Store
 from transformer_jax.data.tables import Record
+from transformer_jax.data.token_stream import RecordEncoder
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.layers.attention import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.text import check_ids
+from transformer_jax.tasks import row_lengths
 from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData
 from transformer_jax.tasks.loss import token_loss
 
@@ -39,14 +43,26 @@ class CorpusTask(Task):
     ) -> tuple[Self, TrainingData]:
         if setup.data.test:  # A mistake in it should show now, and not after training.
             sources.open_shards(setup.data.test, setup.data, cls.fields)
+        version = holdout.version_of(known.facts if known else None)
+
+        def encoder(tokenizer: Tokenizer) -> RecordEncoder:
+            adapted = cls.adapt(tokenizer)
+            return cls.encoder_for(adapted, version)(adapted)
+
         text = corpus.prepare(
-            setup.data, cls.fields, known.tokenizer if known else None, process.host(), cls.adapt
+            setup.data,
+            cls.fields,
+            known.tokenizer if known else None,
+            process.host(),
+            encoder,
+            version,
+            setup.model.vocabulary if setup.model.pretrained else None,
         )
-        task = cls(setup, Known(text.tokenizer, cls.learn(text, known.facts if known else {})))
-        if not setup.model.pretrained and task.vocabulary < text.tokenizer.size:
-            raise UserError(
-                f"model.vocabulary must be at least {text.tokenizer.size}. Leave it out."
-            )
+        check_vocabulary(setup, text.tokenizer)
+        facts = cls.learn(text, known.facts if known else {}) | {holdout.VERSION_FACT: version}
+        task = cls(setup, Known(text.tokenizer, facts))
+        if setup.model.max_context:
+            task = task._with_fitted_context(text)
         batches = task.training_batches(text, size, seed)
         log.info(
             "%s tokens to train on, with a vocabulary of %s; %s example(s) to validate on.",
@@ -59,6 +75,20 @@ class CorpusTask(Task):
     def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
         """The tokenizer with any further tokens that the task needs."""
         return tokenizer
+
+    @classmethod
+    def encoder_for(cls, tokenizer: Tokenizer, rules_version: int) -> type[RecordEncoder]:
+        return RecordEncoder
+
+    @property
+    def encoder(self) -> type[RecordEncoder]:
+        return self.encoder_for(self.tokenizer, holdout.version_of(self.facts))
+
+    def store(self, examples: Sequence[Record]) -> MemoryStore:
+        """The tokens of a split that is scored."""
+        store = MemoryStore(examples, self.tokenizer, self.encoder)
+        check_ids(store.tokens, self.vocabulary)
+        return store
 
     @classmethod
     def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
@@ -92,12 +122,43 @@ class CorpusTask(Task):
     @abc.abstractmethod
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches: ...
 
-    def report_too_long(self, kept: int, too_long: int, fate: str) -> None:
-        if not kept:
-            raise UserError(f"Every pair is longer than model.context={self.context}. Raise it.")
-        if too_long:
-            message = "%s pair(s) are longer than model.context=%d tokens, and are %s."
+    def example_lengths(self, store: Store) -> Numbers:
+        """The context that each example needs. Documents are cut into windows, and need none."""
+        return np.zeros(0, int)
+
+    def _with_fitted_context(self, text: Corpus) -> Self:
+        if not len(training := self.example_lengths(text.train)):
+            return self
+        lengths = np.concatenate([training, self.example_lengths(self.store(text.valid))])
+        model = self.setup.model
+        fitted = model.replace(context=row_lengths.fitted_context(model, lengths))
+        return type(self)(self.setup.replace(model=fitted), self.known)
+
+    def skipped(self, store: Store) -> Bool[np.ndarray, "records"]:
+        """The examples that are too long to train on, if the user allows for so many."""
+        lengths = self.example_lengths(store)
+        reason = f"are longer than model.context={self.context} tokens"
+        advice = row_lengths.too_long_advice(self.setup.model, int(lengths.max()))
+        row_lengths.check_skipped(lengths > self.context, 1.0, reason, advice)
+        return lengths > self.context
+
+    def report_cut(self, store: Store, fate: str) -> None:
+        if too_long := int(np.sum(self.example_lengths(store) > self.context)):
+            message = "%s example(s) are longer than model.context=%d tokens, and are %s."
             log.warning(message, f"{too_long:,}", self.context, fate)
+
+
+def check_vocabulary(setup: Setup, tokenizer: Tokenizer) -> None:
+    """Refuses a tokenizer with ids for which the model has no vectors."""
+    rows = setup.model.vocabulary or tokenizer.size
+    if rows < tokenizer.size and setup.model.pretrained:
+        raise UserError(
+            f"The tokenizer of {setup.model.pretrained} has {tokenizer.size:,} ids, and the model "
+            f"has vectors for only {rows:,}. Use the tokenizer that belongs to these weights, or "
+            "enlarge the model with transformers' resize_token_embeddings."
+        )
+    if rows < tokenizer.size:
+        raise UserError(f"model.vocabulary must be at least {tokenizer.size}. Leave it out.")
 
 
 def fingerprints(train: str, valid: Sequence[Any], tokenizer: Tokenizer) -> dict[str, str]:
@@ -118,7 +179,7 @@ def stand_in_tokenizer(setup: Setup) -> Tokenizer:
 
 
 def full_batch(setup: Setup, size: BatchSize, integers: Sequence[str]) -> Batch:
-    shape = size.rows(setup.model.context), setup.model.context
+    shape = size.rows(setup.model.row_length), setup.model.row_length
     types = dict.fromkeys(integers, "int32") | {"weights": "float32"}
     return {name: jax.ShapeDtypeStruct(shape, np.dtype(kind)) for name, kind in types.items()}
 

@@ -1,0 +1,40 @@
+import json
+
+import transformer_jax as tj
+from tests import tiny
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def test_every_assistant_turn_has_weight_and_nothing_else(tmp_path):
+    rows = [{"messages": turns("hi", "hello", "bye", "so long")}, {"messages": turns("a", "b")}]
+    path = write(tmp_path / "a.jsonl", rows)
+    experiment = tj.prepare("language-model", {"data.train": path, "data.valid": path})
+    batch, tokenizer = next(experiment.batches()), experiment.tokenizer
+    learned = "".join(tokenizer.pieces(batch["targets"][batch["weights"] > 0]))
+    assert sorted(learned.split("</s>")) == ["", "b", "hello", "so long"]
+
+
+def test_a_model_from_scratch_learns_to_answer_from_the_earlier_turns(tmp_path):
+    talks = [turns(word, "ok", "which", word) for word in ("up", "left")]
+    path = write(tmp_path / "a.jsonl", [{"messages": talk} for talk in talks] * 20)
+    changes = {"data.valid": path, "train.steps": 100, "model.dropout": 0, "model.width": 32}
+    model = tj.load(tiny.train("language-model", tmp_path / "run", path, changes))
+    assert model([talk[:3] for talk in talks], temperature=0) == ["up", "left"]
+    assert model("up", temperature=0) == "ok"
+
+
+def test_held_out_conversations_are_saved_as_they_can_be_read(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"messages": turns(f"say {i}", "é")} for i in range(40)])
+    experiment = tj.prepare("language-model", {"data.train": path})
+    saved = tmp_path / "held-out.jsonl"
+    saved.write_text(experiment.task.files(experiment.data)[saved.name], "utf-8")
+    assert len(experiment.data.valid) == 2
+    assert experiment.task.read(str(saved), experiment.config.data) == experiment.data.valid
