@@ -125,3 +125,20 @@ def test_labels_with_decimal_commas_are_numbers(tmp_path):
     (tmp_path / "a.csv").write_text("Text;Label\ngood;1,5\nbad;0\n")
     rows = Classification.read(str(tmp_path / "a.csv"), DataConfig())
     assert [float(label) for _, label in rows] == [1.5, 0]
+
+
+def test_the_context_grows_until_the_longest_text_is_read_whole(tmp_path):
+    texts = [*(f"text {n}" for n in range(9)), "a" * 199 + "z"]
+    (tmp_path / "a.tsv").write_text("".join(f"{x}\t{n % 2}\n" for n, x in enumerate(texts)))
+    settings = {"data.train": tmp_path / "a.tsv", "data.units": "characters"}
+    task = tj.prepare("classification", settings | {"model.max_context": 1024}).task
+    (row,) = task.framed({0: texts[-1:]})
+    assert (task.context, texts[-1] in task.tokenizer.decode(row["ids"])) == (256, True)
+
+
+def test_texts_that_differ_only_in_unicode_form_are_on_one_side_of_the_split(tmp_path):
+    rows = (f"{word} {n}\t{n % 2}\n" for n in range(20) for word in ("h\xf6rt", "ho\u0308rt"))
+    (tmp_path / "a.tsv").write_text("".join(rows), "utf-8")
+    settings = {"data.train": tmp_path / "a.tsv", "data.holdout": 0.2}
+    numbers = [text.split()[1] for text, _ in tj.prepare("classification", settings).data.valid]
+    assert {numbers.count(number) for number in numbers} == {2}

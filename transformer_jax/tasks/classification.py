@@ -15,6 +15,7 @@ from transformer_jax.data.contents import Content
 from transformer_jax.data.numbers import number
 from transformer_jax.data.records import record_maker
 from transformer_jax.data.tables import Record
+from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError, printable
 from transformer_jax.layers.dropout import Key
@@ -42,6 +43,11 @@ class Classification(EncoderTask):
     @classmethod
     def texts(cls, example: Record) -> Sequence[str]:
         return example[:-1]
+
+    @classmethod
+    def example_lengths(cls, examples: Sequence[Record], tokenizer: Tokenizer) -> list[int]:
+        ids = iter(tokenizer.encode_batch(text for row in examples for text in cls.texts(row)))
+        return [len(tokenizer.frame(*(next(ids) for _ in cls.texts(row)))[0]) for row in examples]
 
     @classmethod
     def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax._flax import nnx
-from transformer_jax.data import corpus
+from transformer_jax.data import corpus, holdout
 from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.examples import Listed
 from transformer_jax.data.files import digest
-from transformer_jax.data.holdout import read_splits
 from transformer_jax.data.labels import label_key
 from transformer_jax.data.spelling import spell
 from transformer_jax.data.tokenizer import Tokenizer
@@ -28,7 +27,7 @@ from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
 from transformer_jax.models.encoder_batches import head_logits
 from transformer_jax.models.text import check_ids
-from transformer_jax.tasks import text, views
+from transformer_jax.tasks import row_lengths, text, views
 from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData, texts_of
 from transformer_jax.tasks.loss import cross_entropy
 
@@ -49,8 +48,10 @@ class EncoderTask(Task):
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
     ) -> tuple[Self, TrainingData]:
-        data = setup.data
-        every, train, valid = read_splits(cls.read, lambda example: cls.texts(example)[0], data)
+        data, version = setup.data, holdout.version_of(known.facts if known else None)
+        every, train, valid = holdout.read_splits(
+            cls.read, lambda example: cls.texts(example)[0], data, version
+        )
         train = cls.fit_to_train(train, valid, data)
         if known and known.tokenizer:
             tokenizer = known.tokenizer
@@ -60,7 +61,12 @@ class EncoderTask(Task):
             texts = [part for example in train for part in cls.texts(example)]
             tokenizer = Tokenizer(corpus.learn_from(texts, data, sum(map(len, texts))))
         tokenizer = tokenizer.for_encoders()
-        task = cls(setup, Known(tokenizer, cls.learn(every, known.facts if known else {})))
+        facts = cls.learn(every, known.facts if known else {}) | {holdout.VERSION_FACT: version}
+        if setup.model.max_context and version > 1:
+            lengths = np.array(cls.example_lengths([*train, *valid], tokenizer), int)
+            context = row_lengths.fitted_context(setup.model, lengths)
+            setup = setup.replace(model=setup.model.replace(context=context))
+        task = cls(setup, Known(tokenizer, facts))
         prints = text.fingerprints(digest(every), valid, tokenizer)
         return task, TrainingData(task.batches(train, size, seed), valid, prints)
 
@@ -84,6 +90,11 @@ class EncoderTask(Task):
         cls, train: Sequence[Any], valid: Sequence[Any], data: DataConfig
     ) -> Sequence[Any]:
         return train
+
+    @classmethod
+    def example_lengths(cls, examples: Sequence[Any], tokenizer: Tokenizer) -> list[int]:
+        """The context that each example needs. Those that are read in windows need none."""
+        return []
 
     @classmethod
     def learn(cls, examples: Sequence[Any], facts: dict[str, Any]) -> dict[str, Any]:
