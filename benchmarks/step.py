@@ -20,19 +20,23 @@ class Step:
         process.keep_memory()
         config, random = tj.load_config(preset, settings), np.random.default_rng(0)
         task, shapes = find_task(config.task).sketch(config, config.train.batch)
-        work, (rows, length) = task.work(shapes), shapes["inputs"].shape
-        compute = config.how_to_compute(training=True)
-        fitter = Fitter(config, task, compute, work, rows, 1, devices.running_memory())
-        self.fit = fitter.best()
-        self.trainer = fitter.trainer(self.fit, 100, tj.make_mesh(devices=jax.devices()[:1]))
-
+        (rows, length), vocabulary = shapes["inputs"].shape, task.vocabulary
         batch = {"weights": np.ones((rows, length), np.float32)}
         for name in shapes.keys() & {"source", "inputs", "targets"}:
-            batch[name] = random.integers(1, work.outputs, (rows, length), np.int32)
+            batch[name] = random.integers(1, vocabulary, (rows, length), np.int32)
         if document_tokens or "source" in shapes:
             begins = random.random((rows, length)) < 1 / (document_tokens or np.inf)
             segments = 1 + np.cumsum(begins, axis=1, dtype=np.int32)
             batch |= dict.fromkeys(shapes.keys() & {"segments", "source_segments"}, segments)
+            if "segment_lengths" in shapes:
+                most = max(segments.max(), shapes["segment_lengths"].shape[1])
+                lengths = [np.bincount(row - 1, minlength=most) for row in segments]
+                batch["segment_lengths"] = np.array(lengths, np.int32)
+
+        work, compute = task.work(batch), config.how_to_compute(training=True)
+        fitter = Fitter(config, task, compute, work, rows, 1, devices.running_memory())
+        self.fit = fitter.best()
+        self.trainer = fitter.trainer(self.fit, 100, tj.make_mesh(devices=jax.devices()[:1]))
         self.batch, self.state = jax.device_put(batch), None
         self.tokens, self.flops = rows * length, rows * work.flops()
         self.precision, self.program = compute.dtype.__name__, None
@@ -48,7 +52,7 @@ class Step:
         program, self.state = self.compile(), self.state or self.trainer.initial_state()
         for _ in range(steps):
             self.state, result = program(self.state, self.batch)
-        assert result.sound
+        assert result.sound  # This waits for the device.
 
     def bytes(self) -> int:
         """The memory that XLA gives the step."""

@@ -11,8 +11,8 @@ import psutil
 
 from transformer_jax.errors import UserError, suggest
 
-GPU_MEMORY_SHARE = 0.75
-"""What JAX takes of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise."""
+GPU_MEMORY_SHARE = 0.9
+"""What the command line lets JAX take of a GPU's memory, where JAX by itself takes 0.75."""
 
 
 class Device(NamedTuple):

@@ -153,9 +153,15 @@ class Fitter:
     ) -> Fit:
         mesh = sharding.abstract_mesh(mesh_config, self.device_count)
         compute = dataclasses.replace(self.compute, remat=remat)
-        copy = state.weights // 2 * (compute.dtype != np.float32 or compute.scan)
+        # The matrices have a 16-bit copy, which stays gathered from the forward to the backward pass.
+        gathered = 1 if compute.scan or remat is True else mesh.shape["fsdp"]
+        copy = (
+            state.weights * gathered // 2
+            if compute.dtype != np.float32
+            else state.weights * compute.scan
+        )
         needed = state._replace(
-            gradients=state.gradients * (1 + (count > 1 or compute.scan)) + copy,
+            gradients=state.gradients * (1 + compute.scan) + copy,
             activations=memory.of_activations(self.work, rows, compute, mesh),
         )
         seconds = self._seconds(mesh, state, count, rows, remat)
@@ -174,7 +180,9 @@ class Fitter:
         # A product of few rows is slower: about 500 tokens' worth of time is lost.
         busy_rows = rows + 500 / self.work.tokens
         arithmetic = busy_rows * self.work.flops() * (1 + RECOMPUTED[remat]) / tensor
-        activations = rows * self.work.activation_bytes(self.compute_without_remat, tensor)
+        activations = rows * dataclasses.replace(self.work, documents=0).activation_bytes(
+            self.compute_without_remat, tensor
+        )
         moved = count * (3 * activations + 2 * state.weights) + 2 * sum(state)
         sent = count * 2 * state.weights * (fsdp - 1) + 2 * state.gradients * (data > 1)
         return (

@@ -26,7 +26,8 @@ class Platform(NamedTuple):
     float32_precision: jax.lax.Precision | None
     """Accelerators round float32 operands unless told not to. A CPU does not, and on JAX 0.12
     telling it so makes a product of one row eight times slower."""
-    fused_attention: Kernel | None
+    fused_attention: tuple[str, ...]
+    """The fused kernels, the fastest first."""
     vocabulary_multiple: int
     """The loss pads the vocabulary to a multiple of this, which fast matrix kernels need."""
     max_logits: int
@@ -39,10 +40,11 @@ class Platform(NamedTuple):
     """The most inputs in one device's batch when a model generates."""
 
 
+_HIGHEST = jax.lax.Precision.HIGHEST
 PLATFORMS = {
-    "cpu": Platform(False, None, None, 1, 2**25, None, 1024, 32),
-    "gpu": Platform(True, jax.lax.Precision.HIGHEST, "cudnn", 128, 2**29, 32, 16_384, 256),
-    "tpu": Platform(True, jax.lax.Precision.HIGHEST, "splash", 128, 2**28, 32, 16_384, 256),
+    "cpu": Platform(False, None, (), 1, 2**25, None, 1024, 32),
+    "gpu": Platform(True, _HIGHEST, ("cudnn_packed", "cudnn"), 128, 2**29, 32, 16_384, 256),
+    "tpu": Platform(True, _HIGHEST, ("splash",), 128, 2**28, 32, 16_384, 256),
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
@@ -12,9 +13,19 @@ from transformer_jax.hardware import DEFAULT, Compute
 from transformer_jax.layers.linear import Linear, in_float32
 
 Activation = Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """Its gradient reads the output, so a GPU's matrix kernel can apply it and drop the input."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, tangent, 0))
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+    "relu": relu,
+    "squared_relu": lambda x: relu(x) ** 2,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
@@ -46,6 +57,8 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         activate = ACTIVATIONS[self.activation]
+        if self.gate is None and activate is relu:  # It is exact in any type.
+            return self.down(relu(self.up(x)))
         if self.gate is None:
             return self.down(in_float32(activate, self.up(x)))
         return self.down(in_float32(lambda gate, up: activate(gate) * up, self.gate(x), self.up(x)))

@@ -23,6 +23,9 @@ class Mask:
     """The first query's place among the keys, where it is not the first."""
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     """A query reads only the keys that are fewer than this many positions away."""
+    segment_lengths: Int[Array, "batch documents"] | None = None
+    """The lengths of segments that follow each other from the row's start, and then zeros. It says
+    nothing beyond the ids, but lets a kernel skip the scores between documents."""
 
     def distances(self, queries: int, keys: int) -> Int[Array, "queries keys"]:
         """How far each key is ahead of each query."""

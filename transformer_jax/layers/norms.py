@@ -63,7 +63,11 @@ def _forward(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> tu
     wide = x.astype(jnp.float32)
     mean = None if bias is None else _mean(wide)
     centred = wide if mean is None else wide - mean
-    factor = jax.lax.rsqrt(_mean(centred * centred) + epsilon)
+    if mean is None or x.dtype == jnp.float32:
+        variance = _mean(centred * centred)
+    else:  # One pass gives both means, and float32 has bits to spare for a 16-bit input.
+        variance = jnp.maximum(_mean(wide * wide) - mean * mean, 0)
+    factor = jax.lax.rsqrt(variance + epsilon)
     y = centred * factor * scale
     return (y if bias is None else y + bias).astype(x.dtype), (x, mean, factor, scale)
 

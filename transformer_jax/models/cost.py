@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
-from transformer_jax.layers.masks import segment_mask
+from transformer_jax.layers.masks import Mask
 from transformer_jax.layers.recurrent import GATES
 from transformer_jax.models.config import ModelConfig
 
@@ -31,6 +31,8 @@ class Work:
     passes: tuple[Pass, ...]
     stem: int = 0
     """The FLOPs before the first stack."""
+    documents: int = 0
+    """The most documents in a row, if the batch gives their lengths."""
 
     @property
     def tokens(self) -> int:
@@ -64,7 +66,8 @@ class Work:
         total = 0
         for layers, length, source in self.passes:
             kernel = self.attention_kernel(length, compute)[0]
-            heads = size * (3 * c.heads + 2 * c.groups) * (c.depth + 16 * (kernel == "cudnn"))
+            heads = size * (c.heads + c.groups) * (2 * c.depth + 16 * (kernel == "cudnn"))
+            heads += size * (c.heads + c.groups) * c.depth * c.qk_norm
             scores = 4 * c.heads * (length + source) if kernel == "dense" else 0
             attention = (2 if source else 1) * (branch_input + heads // tensor) + scores // tensor
             kept = {
@@ -72,17 +75,33 @@ class Work:
                 "feed_forward": attention + residual * c.width,
                 True: residual * c.width,
             }[compute.remat]
-            total += length * (layers * kept + attention + 2 * feed_forward)
-        return total
+            total += length * (layers * kept + attention + feed_forward)
+        return total + self.workspace_bytes(compute) // tensor
+
+    def workspace_bytes(self, compute: Compute) -> int:
+        """cuDNN sets a row of float32 gradients aside for each document that a row may have."""
+        c = self.config
+        if self.attention_kernel(self.tokens, compute)[0] != "cudnn_packed":
+            return 0
+        return (
+            (self.documents + 1)
+            * self.tokens
+            * c.heads
+            * c.depth
+            * (8 if c.groups < c.heads else 4)
+        )
 
     def attention_kernel(self, length: int, compute: Compute) -> tuple[str, str]:
         """The kernel for packed rows of this length, and the reason if it is not a fused one."""
         c = self.config
         heads = jax.ShapeDtypeStruct((1, length, c.heads, c.depth), compute.dtype)
         segment_ids: Any = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        lengths: Any = jax.ShapeDtypeStruct((1, self.documents), jnp.int32)
         scoring = kernels.Scoring(
             1.0,
-            segment_mask(segment_ids, causal=True),
+            Mask(
+                True, segment_ids, segment_ids, segment_lengths=lengths if self.documents else None
+            ),
             dropout_rate=c.attention_dropout if c.dropout else 0.0,
             dropout_key=segment_ids,
             compute=dataclasses.replace(compute, attention="auto", target=compute.device),

@@ -144,13 +144,15 @@ class Stack(nnx.Module):
         places: Vectors | None = None,
         encoded_places: Vectors | None = None,
         wanted: Wanted = None,
+        segment_lengths: Int[Array, "batch documents"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
         """The full pass. `encoded` is an encoder's output, for a stack with cross-attention.
 
         The places, if any, are added in every layer to what becomes a query or a key.
         """
-        layout = self._layout(segment_mask(segments, causal=self.causal), positions_of(x, segments))
+        mask = Mask(self.causal, segments, segments, segment_lengths=segment_lengths)
+        layout = self._layout(mask, positions_of(x, segments))
         layout, cross_mask = layout._replace(added=places), Mask(False, segments, encoded_segments)
 
         def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> Vectors:

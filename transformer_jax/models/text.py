@@ -139,10 +139,17 @@ class LanguageModel(Generator):
     def __call__(self, ids: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Logits:
         return self.logits(self.hidden(ids, segments, dropout_key=dropout_key))
 
-    def hidden(self, ids: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Vectors:
+    def hidden(
+        self,
+        ids: Ids,
+        segments: Segments = None,
+        *,
+        segment_lengths: Int[Array, "batch documents"] | None = None,
+        dropout_key: Key = None,
+    ) -> Vectors:
         keys = split(dropout_key, 2)
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
-        return self.decoder(x, segments, dropout_key=keys[1])
+        return self.decoder(x, segments, segment_lengths=segment_lengths, dropout_key=keys[1])
 
     def prefill(self, ids: Ids, real: Segments, room: int) -> tuple[NextLogits, Cache]:
         """Reads prompts, padded on either side, and leaves room for more tokens."""

@@ -151,7 +151,11 @@ def _by_compiler(step: Sketch, hlo: str | os.PathLike[str] | None) -> dict[str, 
     exchange = kinds.pop("communication", {})
     computing = sum(kind["seconds"] for kind in kinds.values())
     state = step.fit.memory.weights + step.fit.memory.optimizer
-    total = buffers.argument_size_in_bytes + buffers.temp_size_in_bytes
+    # Without a card, cuDNN cannot be asked for the size of its workspace.
+    mesh, work = step.trainer.mesh, step.fitter.work
+    rows = memory.rows_of(step.batch) // (sharding.shards(mesh, "batch") * step.fit.microbatches)
+    workspace = rows * work.workspace_bytes(step.trainer.compute) // sharding.shards(mesh, "heads")
+    total = buffers.argument_size_in_bytes + buffers.temp_size_in_bytes + workspace
     return {
         "method": "compiler",
         "bytes_per_device": {

@@ -117,7 +117,8 @@ class CorpusTask(Task):
     def hidden(self, model: Any, batch: Batch, dropout_key: Key) -> Vectors:
         """The vectors from which the targets are told."""
         segments = batch.get("segments")
-        return model.hidden(batch["inputs"], segments, dropout_key=dropout_key)  # type: ignore[no-any-return]
+        known = {name: batch[name] for name in batch.keys() & {"segment_lengths"}}
+        return model.hidden(batch["inputs"], segments, **known, dropout_key=dropout_key)  # type: ignore[no-any-return]
 
     @abc.abstractmethod
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches: ...

@@ -1,4 +1,4 @@
-"""Four ways to compute the same attention, and the choice among them."""
+"""Several ways to compute the same attention, and the choice among them."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ from typing import Any
 
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import Compute
-from transformer_jax.layers.kernels import cudnn, self_test, splash
+from transformer_jax.layers.kernels import cudnn, cudnn_packed, self_test, splash
 from transformer_jax.layers.kernels.portable import BLOCK, Heads, Scoring, blockwise, dense
 
 __all__ = ["BLOCK", "Heads", "Scoring", "attend", "blockwise", "choose", "dense"]
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 DENSE_LIMIT = 512
 """Up to this many queries, the whole square of scores is small, and faster than blocks."""
-FUSED: dict[str, Any] = {"cudnn": cudnn, "splash": splash}
+FUSED: dict[str, Any] = {"cudnn_packed": cudnn_packed, "cudnn": cudnn, "splash": splash}
 """Modules with `attend`, and with `obstacle`, which says why a call is not for them."""
 
 
@@ -44,19 +44,21 @@ def choose(query: Any, key: Any, scoring: Scoring) -> tuple[str, str]:
     """
     compute = scoring.compute
     if compute.attention != "auto":
-        if compute.attention in FUSED and (
-            why := _obstacle(compute.attention, query, key, scoring)
-        ):
+        is_fused = compute.attention in FUSED
+        if is_fused and (why := _obstacle(compute.attention, query, key, scoring)):
             raise UserError(
                 f"compute.attention={compute.attention} cannot be used: {why}. "
                 "Change that, or set compute.attention=auto."
             )
         return compute.attention, "set by compute.attention"
-    portable = "dense" if query.shape[1] <= DENSE_LIMIT else "blockwise"
-    if (fused := compute.platform.fused_attention) is None:
-        return portable, "a CPU has no fused kernel"
-    why = _obstacle(fused, query, key, scoring)
-    return (portable, f"not {fused}: {why}") if why else (fused, "")
+    reason = "a CPU has no fused kernel"
+    failures = []
+    for name in compute.platform.fused_attention:
+        if not (why := _obstacle(name, query, key, scoring)):
+            return name, "; ".join(failures)
+        reason = f"not {name}: {why}"
+        failures += [reason] * ("self-test" in why)
+    return "dense" if query.shape[1] <= DENSE_LIMIT else "blockwise", reason
 
 
 def _obstacle(name: str, query: Any, key: Any, scoring: Scoring) -> str | None:

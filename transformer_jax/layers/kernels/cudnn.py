@@ -1,4 +1,4 @@
-"""NVIDIA's fused attention. On a CPU, XLA's version of the same JAX function stands in for it.
+"""NVIDIA's fused attention. On a CPU, XLA's version of it stands in.
 
 cuDNN knows no segment ids. So each query and key gets a few further features that spell its id,
 and whose product is exactly 0 for equal ids and hugely negative for others. No mask is built.
@@ -17,6 +17,8 @@ from transformer_jax.layers.kernels import fused
 from transformer_jax.layers.kernels.portable import Heads, Scoring
 from transformer_jax.layers.masks import Mask
 
+SHORT = 64
+"""Up to this length the scores are no larger than the heads, and a fused kernel saves nothing."""
 FEATURE = 1024.0
 """The size of a feature that spells a segment id. Its square is taken from a blocked score."""
 
@@ -34,6 +36,8 @@ def obstacle(query: jax.ShapeDtypeStruct | Heads, keys: int, scoring: Scoring) -
         return f"the head size, {head_dim}, must be a multiple of 8 and at most {most}"
     if mask.window is not None and not mask.causal:
         return "its windows are causal"
+    if compute.attention == "auto" and not rehearsed and max(query.shape[1], keys) <= SHORT:
+        return f"these sequences have at most {SHORT} tokens"
     return None
 
 
@@ -44,19 +48,33 @@ def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
             query_codes, key_codes = _codes(*fused.segment_ids(mask, query, key))
             query = _extended(query, FEATURE * query_codes)
             key = _extended(key, -FEATURE * ~key_codes)
-            value = _extended(value, jnp.zeros_like(key_codes))
-        output = jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            scale=scoring.scale,
-            is_causal=mask.causal,
-            local_window_size=None if mask.window is None else (mask.window - 1, 0),
-            implementation="cudnn" if scoring.compute.backend == "gpu" else "xla",
-        )
+            if scoring.compute.device.compute_capability < 9:  # It has one size for all three.
+                value = _extended(value, jnp.zeros_like(key_codes))
+        if scoring.compute.backend == "gpu":
+            output = _cudnn(query, key, value, scoring.scale, mask)
+        else:
+            window = None if mask.window is None else (mask.window - 1, 0)
+            output = jax.nn.dot_product_attention(
+                query,
+                key,
+                value,
+                scale=scoring.scale,
+                is_causal=mask.causal,
+                local_window_size=window,
+            )
         return fused.without_keyless(output[..., :head_dim], mask)
 
     return fused.on_each_device(kernel, query, key, value, scoring)
+
+
+def _cudnn(query: Heads, key: Heads, value: Heads, scale: float, mask: Mask) -> Heads:
+    """What `jax.nn.dot_product_attention` calls, without its rule that values are as wide as keys."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    mask_type = cudnn.MaskType.CAUSAL if mask.causal else cudnn.MaskType.NO_MASK
+    return cudnn.dot_product_attention(  # type: ignore[no-any-return]
+        query, key, value, scale=scale, mask_type=mask_type, sliding_window_length=mask.window
+    )
 
 
 def _width(keys: int) -> int:

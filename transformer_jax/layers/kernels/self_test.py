@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +29,19 @@ class Case(NamedTuple):
     causal: bool
     segmented: bool
     windowed: bool
+    with_lengths: bool
 
     @classmethod
     def of(cls, query: Heads, key: Heads, mask: Mask) -> "Case":
         grouped, segmented = query.shape[2] > key.shape[2], mask.key_segments is not None
-        return cls(query.shape[3], grouped, mask.causal, segmented, mask.window is not None)
+        return cls(
+            query.shape[3],
+            grouped,
+            mask.causal,
+            segmented,
+            mask.window is not None,
+            mask.segment_lengths is not None,
+        )
 
 
 @functools.cache
@@ -55,9 +63,7 @@ def error(attend: Attend, case: Case, compute: Compute, length: int = LENGTH) ->
         random.normal(size=(2, length, count, case.head_dim)).astype(compute.dtype)
         for count in heads
     )
-    ids = np.searchsorted(length * np.array([[0.1, 0.15, 0.6, 0.9]])[0], np.arange(length)) + 1
-    segments = np.stack([ids % 5, np.zeros(length)]).astype(np.int32) if case.segmented else None
-    mask = Mask(case.causal, segments, segments, window=length // 5 if case.windowed else None)
+    mask = mask_of(case, length)
 
     def results(kernel: Attend, compute: Compute, mask: Mask, *inputs: Heads) -> list[Array]:
         scoring = Scoring(case.head_dim**-0.5, mask, compute=compute)
@@ -72,3 +78,17 @@ def error(attend: Attend, case: Case, compute: Compute, length: int = LENGTH) ->
         return jnp.max(jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs]))
 
     return float(largest_error(mask, *inputs))
+
+
+def mask_of(case: Case, length: int) -> Mask:
+    """One row has four documents. The other is all padding, or with lengths, one document."""
+    window = length // 5 if case.windowed else None
+    if not case.segmented:
+        return Mask(case.causal, window=window)
+    lengths = np.array([[length // 10, 1, length // 2, 0], [length, 0, 0, 0]], np.int32)
+    lengths[0, -1] = length - lengths[0].sum()
+    ids: Any = np.stack([np.repeat(np.arange(1, 5, dtype=np.int32), row) for row in lengths])
+    if case.with_lengths:
+        return Mask(case.causal, ids, ids, window=window, segment_lengths=jnp.asarray(lengths))
+    ids[0, -length // 8 :] = ids[1] = 0
+    return Mask(case.causal, ids, ids, window=window)
