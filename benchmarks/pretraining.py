@@ -16,6 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sst2", type=Path, help="the folder with train.tsv and dev.tsv")
     sst2 = parser.parse_args().sst2
+    tj.tune_process()
     header, *rows = (sst2 / "train.tsv").read_text("utf-8").splitlines(keepends=True)
 
     with tempfile.TemporaryDirectory() as name:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import transformer_jax as tj
-from transformer_jax import devices, process
+from transformer_jax import devices
 from transformer_jax.fitting import Fitter
 from transformer_jax.tasks.base import find_task
 
@@ -17,7 +17,7 @@ class Step:
         self, preset: str, settings: Mapping[str, Any], document_tokens: int | None = None
     ) -> None:
         """Rows are packed with documents of a mean length, or else each holds one."""
-        process.keep_memory()
+        tj.tune_process()
         config, random = tj.load_config(preset, settings), np.random.default_rng(0)
         task, shapes = find_task(config.task).sketch(config, config.train.batch)
         (rows, length), vocabulary = shapes["inputs"].shape, task.vocabulary

@@ -1,8 +1,11 @@
+import re
+
 import jax
 import pytest
 
 import transformer_jax as tj
 from transformer_jax import devices, planning, presets
+from transformer_jax.planning import roofline
 
 
 @pytest.mark.parametrize(("preset", "d"), [("transformer-base", 512), ("transformer-big", 1024)])
@@ -75,3 +78,71 @@ def test_the_llama_7b_step_lowers_for_64_tpus_with_the_splash_kernel():
 def test_a_mesh_that_does_not_divide_says_what_and_what_would_fit(settings, message):
     with pytest.raises(tj.UserError, match=message):
         tj.plan("translation", settings, devices=8)
+
+
+@pytest.mark.parametrize(
+    ("preset", "device", "count"),
+    [
+        ("gpt2-124m", "t4", 1),
+        ("transformer-big", "t4", 1),
+        ("llama-1b", "h100-pcie", 1),
+        ("llama-1b", "v5e", 8),
+        ("llama-7b", "v5e", 256),
+    ],
+)
+def test_a_preset_fits_a_device_unchanged(preset, device, count):
+    plan = tj.plan(preset, device=device, devices=count)
+    assert plan["fits"]
+    assert plan["bytes_per_device"]["total"] < devices.by_name(device).memory_gb * 1e9
+    assert plan["hours"] == pytest.approx(plan["tokens"] / plan["tokens_per_second"] / 3600)
+    assert "formulas" in planning.describe(plan)
+
+
+def test_nothing_is_split_or_recomputed_where_the_whole_batch_fits():
+    plan = tj.plan("gpt2-124m", {"train.batch_size": 64}, device="a100-80gb", devices=2)
+    assert (plan["accumulate"], plan["remat"], plan["mesh"]["fsdp"]) == (1, False, 1)
+
+
+def test_a_row_too_long_to_keep_is_recomputed():
+    plan = tj.plan("llama-1b", {"model.context": 65_536}, device="a100-80gb")
+    assert plan["fits"]
+    assert plan["remat"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "where"),
+    [("gpt2-124m", {"train.accumulate": 1}, "fit with"), ("llama-1b", {}, "fit on 2 devices")],
+)
+def test_a_config_that_does_not_fit_gets_settings_that_do(preset, settings, where):
+    plan = tj.plan(preset, settings, device="t4")
+    assert not plan["fits"]
+    assert where in plan["advice"]
+    advised = dict(re.findall(r"(\w+\.\w+)=(\w+)", plan["advice"]))
+    assert tj.plan(preset, advised, device="t4", devices=1 + ("2 dev" in where))["fits"]
+
+
+def test_an_unknown_device_is_named_with_a_suggestion():
+    with pytest.raises(tj.UserError, match="h100"):
+        tj.plan("translation", device="h10")
+
+
+def test_the_roofline_counts_products_loops_and_slices():
+    hlo = """
+%slice (a: f32[8,100]) -> f32[1,100] {
+  %a = f32[8,100]{1,0} parameter(0)
+  ROOT %s = f32[1,100]{1,0} slice(%a), slice={[0:1], [0:100]}
+}
+%body (x: f32[8,100]) -> f32[1,100] {
+  %x = f32[8,100]{1,0} parameter(0)
+  ROOT %f = f32[1,100]{1,0} fusion(%x), kind=kLoop, calls=%slice
+}
+ENTRY %main (l: bf16[4,16], r: bf16[16,2]) -> bf16[4,2] {
+  %l = bf16[4,16]{1,0} parameter(0)
+  %r = bf16[16,2]{1,0} parameter(1)
+  %w = f32[8,100]{1,0} while(%l), body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  ROOT %p = bf16[4,2]{1,0} custom-call(%l, %r), "__cublas", "lhs_contracting_dimensions":["1"]
+}"""
+    assert roofline.kernels(hlo) == [
+        ("other", 3, 3 * 2 * 400, 0),
+        ("products", 1, 2 * (64 + 32 + 8), 2 * 4 * 16 * 2),
+    ]

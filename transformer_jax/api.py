@@ -15,9 +15,11 @@ def tune_process() -> None:
     """Sets the whole process up as the command line does. No other call changes such settings.
 
     Progress messages go to standard error, compiled programs are cached on disk, and freed memory
-    is kept for the next step, which makes a CPU faster. Call it before JAX computes anything.
+    is kept for the next step, which makes a CPU faster. JAX may take 90% of a GPU's memory. Call
+    it before JAX computes anything.
     """
     process.keep_memory()
+    process.use_most_gpu_memory()
     process.keep_compilations()
     logs.show_messages()
     logs.hide_repeated_write_errors()

@@ -110,7 +110,7 @@ class Fitter:
 
     def advice(self) -> str:
         """The least change with which the step would fit."""
-        automatic = {"train.accumulate": "auto", "compute.remat": "auto"}
+        automatic: dict[str, object] = {"train.accumulate": "auto", "compute.remat": "auto"}
         spread = automatic | {"mesh.fsdp": "auto", "mesh.data": None}
         trials = [(self.device_count, automatic)]
         if self.compute.backend != "cpu":
@@ -153,7 +153,7 @@ class Fitter:
     ) -> Fit:
         mesh = sharding.abstract_mesh(mesh_config, self.device_count)
         compute = dataclasses.replace(self.compute, remat=remat)
-        # The matrices have a 16-bit copy, which stays gathered from the forward to the backward pass.
+        # The matrices have a 16-bit copy, which stays gathered until the backward pass.
         gathered = 1 if compute.scan or remat is True else mesh.shape["fsdp"]
         copy = (
             state.weights * gathered // 2

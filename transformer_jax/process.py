@@ -1,10 +1,12 @@
 """Settings of the whole process, and its place among the hosts."""
 
 import ctypes
+import os
 import platform
 
 import jax
 
+from transformer_jax.devices import GPU_MEMORY_SHARE
 from transformer_jax.storage import cache_home
 
 
@@ -38,6 +40,12 @@ def _compilation_cache() -> str:
 def use_only_cpu() -> None:
     """Keeps JAX from starting a GPU or TPU, which another process may need. Call it first."""
     jax.config.update("jax_platforms", "cpu")
+
+
+def use_most_gpu_memory() -> None:
+    """JAX would leave a quarter of a GPU's memory unused. It reads this when it starts."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 
 def keep_memory() -> None:

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,11 +15,8 @@ PEER_SCRIPTS = {"steps": "compiled_gpt.py", "decoding": "generating.py"}
 
 
 def output_of(*command: object) -> dict[str, Any]:
-    """The last line that a command prints. If it fails, the other checks are still worth running."""
-    environment = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"} | os.environ  # as the command line does
-    done = subprocess.run(
-        list(map(str, command)), stdout=subprocess.PIPE, env=environment, check=False
-    )
+    """The last line that a command prints. A failure does not stop the other checks."""
+    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=False)
     return {"passed": False} if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 

@@ -26,6 +26,7 @@ from transformer_jax.layers.kernels import self_test
 from transformer_jax.models.blueprint import Blueprint
 from transformer_jax.planning import roofline
 
+tj.tune_process()
 ON_CPU = jax.default_backend() == "cpu"
 SMALL = {"model.layers": 1, "model.width": 128, "model.heads": 2, "model.kv_heads": None}
 SMALL |= {"model.feed_forward": 256, "model.context": 128, "data.vocabulary": 512}

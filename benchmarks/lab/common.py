@@ -14,7 +14,6 @@ from matplotlib.figure import Figure
 import transformer_jax as tj
 from benchmarks.measure import machine
 from benchmarks.step import Step
-from transformer_jax import process
 
 Results = dict[str, Any]
 
@@ -29,7 +28,7 @@ def experiment(
         "--out", type=Path, default="runs/lab", help="for runs, results and figures"
     )
     args, name = parser.parse_args(), Path(script).stem
-    process.keep_memory()
+    tj.tune_process()
     args.out.mkdir(parents=True, exist_ok=True)
     if not (kept := args.out / f"{name}.json").exists():
         kept.write_text(json.dumps({"results": measure(args.data, args.out), "machine": machine()}))

@@ -85,7 +85,7 @@ def seconds_of(call: Callable[[], object], count: int) -> float:
 
 
 def fastest_attention(heads: int, kv_heads: int, width: int, context: int) -> SDPBackend:
-    if not GPU or NARROW == torch.half:
+    if not GPU or torch.half == NARROW:
         return SDPBackend.EFFICIENT_ATTENTION if GPU else SDPBackend.FLASH_ATTENTION
     shapes = ((8, count, context, width // heads) for count in (heads, kv_heads, kv_heads))
     inputs = [
@@ -108,7 +108,7 @@ def main(batch: int, **shape: int) -> None:
         model = Model(**shape)
     compiled = torch.compile(model, dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, (0.9, 0.95), fused=True)
-    scaler = torch.amp.GradScaler(DEVICE, enabled=NARROW == torch.half)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=torch.half == NARROW)
     windows = torch.randint(shape["vocabulary"], (batch, shape["context"] + 1), device=DEVICE)
     backend = fastest_attention(
         *(shape[name] for name in ("heads", "kv_heads", "width", "context"))

@@ -12,6 +12,7 @@ from benchmarks.peers.stopwatch import time_calls
 
 
 def main(job: dict[str, Any]) -> None:
+    tj.tune_process()
     loaded = tj.load(job["model"], {"precision": job["precision"], "decode": job.get("decode", {})})
 
     def call() -> list[str]:

@@ -11,13 +11,13 @@ from tests.tiny import ids, normal
 from transformer_jax.devices import DEVICES
 from transformer_jax.hardware import Compute
 from transformer_jax.layers import kernels
-from transformer_jax.layers.kernels import Scoring, cudnn, splash
+from transformer_jax.layers.kernels import Scoring, cudnn, cudnn_packed, splash
 from transformer_jax.layers.masks import Mask
 
 KERNELS = {
     "blockwise": kernels.blockwise,
     "splash": splash.attend,  # in Pallas's interpreter
-    "cudnn": cudnn.attend,  # through XLA's version of the same function
+    "cudnn": cudnn.attend,  # with the reference in cuDNN's place
 }
 
 
@@ -184,4 +184,27 @@ def test_on_a_real_device_a_kernel_serves_only_after_its_self_test(
     assert message in caplog.text
     np.testing.assert_allclose(
         np.float32(found), kernels.dense(x, x, x, Scoring(0.25, mask))[0], atol=0.05
+    )
+
+
+def documents_one_by_one(query, key, value, *, q_seqlen, q_offsets, scale, **_):
+    """What JAX documents for cuDNN's packed layout. What no document covers is left as NaN."""
+    output = np.full(query.shape, np.nan, np.float32)
+    for row, document in np.argwhere(np.asarray(q_seqlen) >= 0):
+        start = int(q_offsets[row, document])
+        span = slice(row, row + 1), slice(start, start + int(q_seqlen[row, document]))
+        inputs = (x[span] for x in (query, key, value))
+        output[span] = kernels.dense(*inputs, Scoring(scale, Mask(causal=True)))[0]
+    return output
+
+
+def test_cudnns_packed_layout_covers_each_document_and_the_padding(monkeypatch):
+    private = "jax._src.cudnn.fused_attention_stablehlo.dot_product_attention"
+    monkeypatch.setattr(private, documents_one_by_one)
+    ids, x = segments(12), normal(2, 12, 2, 8)
+    mask = Mask(True, ids, ids, segment_lengths=jnp.array([[0, 4, 6, 0], [0, 0, 0, 0]]))
+    found = cudnn_packed.attend(x, x, x, Scoring(0.25, mask))
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(
+        found[0, :10], kernels.dense(x, x, x, Scoring(0.25, mask))[0][0, :10], atol=1e-5
     )

@@ -26,13 +26,17 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: Key) -> Float[Array, "*
     """Zeroes each element with probability `rate`, and scales the rest to keep the mean."""
     if key is None or rate == 0:
         return x
-    index = sum(
-        jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
-        * jnp.uint32(math.prod(x.shape[axis + 1 :]) % 2**32)
-        for axis in range(x.ndim)
-    )
-    keep = _hash(jnp.asarray(index), key) >= jnp.uint32(int(rate * 2**32))
+    keep = random_bits(key, x.shape) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(keep, x * (1 / (1 - rate)), 0)
+
+
+def random_bits(key: Array, shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
+    index = sum(
+        jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        * jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        for axis in range(len(shape))
+    )
+    return _hash(jnp.asarray(index), key)
 
 
 def _hash(counter: UInt32[Array, "*shape"], key: Array) -> UInt32[Array, "*shape"]:

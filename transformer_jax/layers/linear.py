@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax._flax import nnx
 from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.layers.dropout import random_bits
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.sharding import Axes
 
@@ -122,8 +123,13 @@ def weight(value: Array, axes: Axes) -> nnx.Param:
 
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> Array:
     """Random starting values with a given standard deviation."""
-    limit = deviation * math.sqrt(3)
-    return jax.random.uniform(rngs.params(), shape, minval=-limit, maxval=limit)
+    return _uniform(rngs.params(), shape) * (deviation * math.sqrt(3))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """From -1 to 1. With Threefry, compiling GPT-2's starting weights takes as long as its step."""
+    return (random_bits(key, shape) >> 8).astype(jnp.float32) * 2.0**-23 - 1
 
 
 class Linear(nnx.Module):

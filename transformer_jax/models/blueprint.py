@@ -1,14 +1,17 @@
 """A model without its numbers: what is needed to create, shard, save and run its weights."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer_jax import sharding
 from transformer_jax._flax import nnx
+from transformer_jax.layers.dropout import fold
 
 Weights = dict[str, Array]
 """A model's arrays by dotted name, such as `decoder.blocks.0.mixer.query.kernel`."""
@@ -22,16 +25,25 @@ def weights_of(model: nnx.Module) -> Weights:
     return {name: variable.get_value() for name, variable in _variables(nnx.state(model)).items()}
 
 
-class _OneKey(nnx.RngStream):
-    """Shapes need no fresh keys, and tracing Flax's counter takes longer than all the layers."""
+class _CheapKeys(nnx.RngStream):
+    """Flax's own keys take longer to trace and to compile than all the layers."""
+
+    def __init__(self, seed: int | Array) -> None:
+        super().__init__(jax.random.wrap_key_data(jnp.array([seed, 1], jnp.uint32)), tag="default")
+        self.numbers = nnx.static(itertools.count())
 
     def __call__(self) -> Array:
-        return self.key.get_value()
+        return _nth_key(self.key.get_value(), next(self.numbers))
 
 
-def _for_shapes() -> Any:
+@jax.jit
+def _nth_key(key: Array, number: int) -> Array:
+    return jax.random.wrap_key_data(fold(key, number))
+
+
+def _rngs(seed: int | Array) -> Any:
     rngs: Any = nnx.Rngs()
-    rngs.default = _OneKey(0, tag="default")
+    rngs.default = _CheapKeys(seed)
     return rngs
 
 
@@ -40,7 +52,7 @@ class Blueprint:
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
         self._build = build
-        self.abstract: Any = jax.eval_shape(lambda: build(_for_shapes()))
+        self.abstract: Any = jax.eval_shape(lambda: build(_rngs(0)))
         self._graph, state = nnx.split(self.abstract)
         self._structure = jax.tree.structure(state)
         variables = _variables(state)
@@ -55,7 +67,7 @@ class Blueprint:
         return sum(math.prod(shape.shape) for shape in self.shapes.values())
 
     def initial(self, seed: int | Array) -> Weights:
-        return weights_of(self._build(nnx.Rngs(jax.random.key(seed))))
+        return weights_of(self._build(_rngs(seed)))
 
     def merge(self, weights: Mapping[str, Any]) -> Any:
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])

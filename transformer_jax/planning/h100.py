@@ -51,11 +51,14 @@ def devices(count: int) -> Sequence[Any]:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Answers the questions that JAX would put to a driver: its version, and the card's kind."""
+    from jax._src import compiler
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     with (
         mock.patch.dict("os.environ", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"),
         mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
         mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda own: float(own) == 9),
+        # JAX would start a real GPU, if there is one, to autotune on it.
+        mock.patch.object(compiler, "_get_cross_compile_backend", lambda _: None, create=True),
     ):
         yield

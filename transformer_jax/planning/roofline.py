@@ -109,6 +109,7 @@ def _kernels_of(computations: dict[str, _Computation], name: str, times: int) ->
 
 def _cost(step: _Instruction, operands: list[_Instruction]) -> tuple[str, int, float]:
     read = sum(operand.bytes for operand in operands)
+    flops: float
     if "__cublas" in step.attributes:
         left, result = operands[0].results[0], step.results[0]
         summed = json.loads(step.attribute(r'"lhs_contracting_dimensions":(\[.*?\])'))

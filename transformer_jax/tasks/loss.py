@@ -166,8 +166,8 @@ def _summed_with_gradients(
     zeros = jnp.zeros((groups, *padded.shape)), jnp.zeros((groups, len(padded)))
     (of_table, of_bias), (of_features, losses) = jax.lax.scan(add, zeros, parts)
     of_table = sharding.constrain(of_table.sum(axis=0), "vocabulary", "embed")[:vocabulary]
-    of_bias = None if bias is None else of_bias.sum(axis=0)[:vocabulary]
-    return jax.tree.map(jnp.sum, losses), (of_features, of_table.astype(table.dtype), of_bias)
+    bias_gradient = None if bias is None else of_bias.sum(axis=0)[:vocabulary]
+    return jax.tree.map(jnp.sum, losses), (of_features, of_table.astype(table.dtype), bias_gradient)
 
 
 def _scaled_gradients(_: Compute, __: float, gradients: Any, cotangent: Loss) -> Any:

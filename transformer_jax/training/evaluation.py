@@ -1,5 +1,6 @@
 """The loss over a whole split, on all devices."""
 
+import math
 from collections.abc import Iterator
 
 import jax
@@ -7,10 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.data.batches import Batches, stream
+from transformer_jax.data.batches import Batches, peek, stream
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
 from transformer_jax.training.step import in_pieces
+
+MICROBATCH_TOKENS = 16_384
+"""The most tokens that one device scores at one time."""
 
 
 def whole_rows(mesh: sharding.AnyMesh, rows: int, pieces: int) -> int:
@@ -28,18 +32,25 @@ def feed(batches: Batches, first: int, stop: int, mesh: Mesh, pieces: int) -> It
 
 
 class Scorer:
+    """It splits a batch into at least `pieces` microbatches, and more where the batch is large."""
+
     def __init__(self, task: Task, blueprint: Blueprint, mesh: Mesh, pieces: int = 1) -> None:
-        def loss(weights: Weights, batch: Batch) -> Loss:
+        def loss(weights: Weights, batch: Batch, pieces: int) -> Loss:
             model = blueprint.merge(weights)
             return Loss(*in_pieces(lambda piece, _: task.loss(model, piece), batch, pieces))
 
-        self._loss = jax.jit(sharding.on_mesh(mesh, loss), out_shardings=sharding.sharding(mesh))
-        self._mesh, self._pieces = mesh, pieces
+        whole = sharding.sharding(mesh)
+        self._loss = jax.jit(sharding.on_mesh(mesh, loss), out_shardings=whole, static_argnums=2)
+        self._task, self._mesh, self._pieces = task, mesh, pieces
 
     def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
         total = weight = 0.0
-        for batch in feed(batches, 0, batches.per_epoch, self._mesh, self._pieces):
-            loss = jax.device_get(self._loss(weights, batch))
+        rows, largest = peek(batches)
+        rows = math.ceil(rows / sharding.shards(self._mesh, "batch"))
+        rows_at_once = max(MICROBATCH_TOKENS // self._task.work(largest).tokens, 1)
+        pieces = max(min(self._pieces, rows), math.ceil(rows / rows_at_once))
+        for batch in feed(batches, 0, batches.per_epoch, self._mesh, pieces):
+            loss = jax.device_get(self._loss(weights, batch, pieces))
             total, weight = total + float(loss.total), weight + float(loss.weight)
         return total / (weight or 1), weight

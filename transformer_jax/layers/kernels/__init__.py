@@ -52,7 +52,7 @@ def choose(query: Any, key: Any, scoring: Scoring) -> tuple[str, str]:
             )
         return compute.attention, "set by compute.attention"
     reason = "a CPU has no fused kernel"
-    failures = []
+    failures: list[str] = []
     for name in compute.platform.fused_attention:
         if not (why := _obstacle(name, query, key, scoring)):
             return name, "; ".join(failures)

@@ -1,4 +1,4 @@
-"""NVIDIA's fused attention. On a CPU, XLA's version of it stands in.
+"""NVIDIA's fused attention. On a CPU, the reference stands in for cuDNN itself.
 
 cuDNN knows no segment ids. So each query and key gets a few further features that spell its id,
 and whose product is exactly 0 for equal ids and hugely negative for others. No mask is built.
@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from transformer_jax.layers.kernels import fused
-from transformer_jax.layers.kernels.portable import Heads, Scoring
+from transformer_jax.layers.kernels.portable import Heads, Scoring, dense
 from transformer_jax.layers.masks import Mask
 
 SHORT = 64
@@ -42,33 +42,30 @@ def obstacle(query: jax.ShapeDtypeStruct | Heads, keys: int, scoring: Scoring) -
 
 
 def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
+    compute = scoring.compute
+
     def kernel(query: Heads, key: Heads, value: Heads, mask: Mask) -> Heads:
         head_dim = query.shape[-1]
         if mask.key_segments is not None:
             query_codes, key_codes = _codes(*fused.segment_ids(mask, query, key))
             query = _extended(query, FEATURE * query_codes)
             key = _extended(key, -FEATURE * ~key_codes)
-            if scoring.compute.device.compute_capability < 9:  # It has one size for all three.
+            if compute.device.compute_capability < 9:  # It has one size for all three.
                 value = _extended(value, jnp.zeros_like(key_codes))
-        if scoring.compute.backend == "gpu":
+        if compute.backend == "gpu":
             output = _cudnn(query, key, value, scoring.scale, mask)
         else:
-            window = None if mask.window is None else (mask.window - 1, 0)
-            output = jax.nn.dot_product_attention(
-                query,
-                key,
-                value,
-                scale=scoring.scale,
-                is_causal=mask.causal,
-                local_window_size=window,
+            unmasked = Scoring(
+                scoring.scale, Mask(mask.causal, window=mask.window), compute=compute
             )
+            output = dense(query, key, value, unmasked)[0].astype(compute.dtype)
         return fused.without_keyless(output[..., :head_dim], mask)
 
     return fused.on_each_device(kernel, query, key, value, scoring)
 
 
 def _cudnn(query: Heads, key: Heads, value: Heads, scale: float, mask: Mask) -> Heads:
-    """What `jax.nn.dot_product_attention` calls, without its rule that values are as wide as keys."""
+    """JAX's public function calls this one, but only for values as wide as the keys."""
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     mask_type = cudnn.MaskType.CAUSAL if mask.causal else cudnn.MaskType.NO_MASK
@@ -95,7 +92,7 @@ def _codes(
 def _code_table(keys: int) -> Bool[np.ndarray, "codes width"]:
     width = _width(keys)
     bits = list(itertools.islice(itertools.combinations(range(width), width // 2), keys + 1))
-    return np.eye(width, dtype=bool)[bits].any(axis=1)
+    return np.asarray(np.eye(width, dtype=bool)[bits].any(axis=1))
 
 
 def _extended(heads: Heads, features: Array) -> Heads:

@@ -67,7 +67,9 @@ def error(attend: Attend, case: Case, compute: Compute, length: int = LENGTH) ->
 
     def results(kernel: Attend, compute: Compute, mask: Mask, *inputs: Heads) -> list[Array]:
         scoring = Scoring(case.head_dim**-0.5, mask, compute=compute)
-        output, backward = jax.vjp(lambda *x: kernel(*x, scoring).astype(jnp.float32), *inputs)
+        output, backward = jax.vjp(
+            lambda *x: kernel(x[0], x[1], x[2], scoring).astype(jnp.float32), *inputs
+        )
         return [output, *backward(cotangent.astype(np.float32))]
 
     @jax.jit

@@ -1,6 +1,7 @@
 """Pallas's fused attention for TPUs. On a CPU it runs in Pallas's interpreter."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,7 @@ def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
             segments = pallas.SegmentIds(*map(pad_to_blocks, fused.segment_ids(mask, query, key)))
         query, key, value = (pad_to_blocks(x).swapaxes(1, 2) for x in (query, key, value))
         shape = query.shape[2], key.shape[2]
+        pattern: Any
         if mask.window is None:
             pattern = (pallas.CausalMask if mask.causal else pallas.FullMask)(shape)
         else:

@@ -1,0 +1,52 @@
+"""Real steps, compiled for H100s by XLA's CUDA plug-in."""
+
+import json
+import re
+
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax import planning
+
+pytestmark = pytest.mark.cuda
+SMALL = {"model.layers": 1, "train.batch_size": 16, "train.accumulate": 1}
+
+
+def compiled(preset, settings, folder, count=1):
+    plan = tj.plan(preset, SMALL | settings, device="h100", devices=count, hlo=folder / "step.hlo")
+    assert plan["method"] == "compiler"
+    return plan, (folder / "step.hlo").read_text()
+
+
+@pytest.mark.parametrize("preset", ["gpt2-124m", "transformer-base"])
+def test_packed_rows_get_fused_attention_without_a_mask_and_16_bit_products(preset, tmp_path):
+    plan, hlo = compiled(preset, {}, tmp_path)
+    assert set(re.findall(r"__cudnn\$(\w+)", hlo)) == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    assert set(plan["kernels"]) == {"products", "attention", "other"}
+    assert plan["bytes_exchanged"] == 0
+    assert plan["tokens_per_second"] == plan["tokens_per_step"] / plan["step_seconds"]
+    assert "XLA compiled" in planning.describe(plan)
+
+
+def test_eight_devices_gather_each_weight_in_16_bits_and_scatter_its_gradient_once(tmp_path):
+    settings = {"mesh.fsdp": 8, "train.batch_size": 128, "model.tie_embeddings": True}
+    plan, _ = compiled("llama-1b", settings, tmp_path, 8)
+    table = 32_000 * 2048  # It is also gathered in float32, and scattered, for the input.
+    assert 6 * plan["parameters"] <= plan["bytes_exchanged"] < 6.1 * plan["parameters"] + 8 * table
+
+
+def test_memory_is_linear_in_the_context(tmp_path):
+    def temporary(context):
+        settings = {"model.context": context, "train.batch_size": 1, "data.vocabulary": 512}
+        return compiled("gpt2-124m", settings, tmp_path)[0]["bytes_per_device"]["temporary"]
+
+    assert temporary(32_768) < 2.1 * temporary(16_384)
+
+
+def test_planning_starts_no_backend():
+    code = (
+        "import json, transformer_jax as tj; from jax._src import xla_bridge;"
+        "tj.plan('shakespeare', device='h100'); print(json.dumps(list(xla_bridge._backends)))"
+    )
+    assert json.loads(tiny.finish(tiny.start("-c", code, env={"JAX_PLATFORMS": ""}))[0]) == []
