@@ -6,6 +6,7 @@ model:
   width: 128
   heads: 4
   context: 128
+  max_context: 4096  # The context grows to hold the longest answer or conversation.
   qk_norm: true
   activation: squared_relu
   zero_outputs: true

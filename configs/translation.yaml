@@ -7,6 +7,7 @@ model:
   width: 128
   heads: 4
   context: 256
+  max_context: 2048  # The context grows to hold the longest pair.
   positions: rotary+sinusoidal  # The sinusoids tell cross-attention where a source token stands.
   qk_norm: true
   activation: squared_relu

@@ -92,3 +92,10 @@ def test_any_config_comes_back_from_a_run_folder(overrides, tmp_path_factory):
     config, folder = tj.load_config("translation", overrides), tmp_path_factory.mktemp("run")
     RunFolder(folder).write_settings(config.model_dump())
     assert tj.load_config(folder / "config.yaml") == config
+
+
+def test_a_context_may_grow_unless_the_user_gives_it(tmp_path):
+    (tmp_path / "bare.yaml").write_text("task: translation\n")
+    for source in ("translation", "language-model", tmp_path / "bare.yaml"):
+        assert tj.load_config(source).model.max_context >= 2048
+        assert tj.load_config(source, {"model.context": 64}).model.max_context is None

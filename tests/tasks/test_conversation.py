@@ -38,3 +38,11 @@ def test_held_out_conversations_are_saved_as_they_can_be_read(tmp_path):
     saved.write_text(experiment.task.files(experiment.data)[saved.name], "utf-8")
     assert len(experiment.data.valid) == 2
     assert experiment.task.read(str(saved), experiment.config.data) == experiment.data.valid
+
+
+def test_the_default_context_grows_to_hold_long_answers(tmp_path):
+    rows = [{"prompt": f"count {n}", "answer": "x " * 10 * n} for n in range(1, 21)]
+    settings = {"data.train": write(tmp_path / "a.jsonl", rows), "train.epochs": 1}
+    experiment = tj.prepare("language-model", settings)
+    trained = sum(batch["segments"].max(axis=1).sum() for batch in experiment.batches())
+    assert (experiment.config.model.context, trained + len(experiment.data.valid)) == (256, 20)

@@ -95,6 +95,23 @@ def test_bleu_suits_the_script_unless_the_user_names_a_tokenizer(trained):
     assert named.compare(output, reference)["bleu"] == 0
 
 
+ONE_LONG = [("a", "b"), ("a " * 300, "b")]
+
+
+def test_the_context_grows_to_hold_the_longest_pair(tmp_path):
+    experiment = prepared(tmp_path, ONE_LONG, **{"train.epochs": 1})
+    assert experiment.config.model.context == 512
+    assert sum(batch["segments"].max(axis=1).sum() for batch in experiment.batches()) == 2
+
+
+def test_a_context_that_the_user_sets_is_kept_and_skipping_needs_their_word(tmp_path, caplog):
+    with pytest.raises(tj.UserError, match=r"1 of 2 .*model\.context=302 .*max_skipped=0\.5\."):
+        prepared(tmp_path, ONE_LONG, **{"model.context": 32})
+    experiment = prepared(tmp_path, ONE_LONG, **{"model.context": 32, "data.max_skipped": 0.5})
+    assert next(experiment.batches())["segments"].max() == 1
+    assert "1 example(s) are longer than model.context=32 tokens, and are skipped" in caplog.text
+
+
 def test_characters_that_a_published_tokenizer_cannot_spell_are_named(tmp_path):
     many = "".join(map(chr, range(0x4E00, 0x4E40)))  # more than the model has spare vectors for
     rows, start = [("a cat", "a cat"), ("a cat", many)], {"model.pretrained": FIXTURES / "t5"}

@@ -140,7 +140,8 @@ class CorpusTask(Task):
         lengths = self.example_lengths(store)
         reason = f"are longer than model.context={self.context} tokens"
         advice = row_lengths.too_long_advice(self.setup.model, int(lengths.max()))
-        row_lengths.check_skipped(lengths > self.context, 1.0, reason, advice)
+        max_skipped = self.setup.data.max_skipped
+        row_lengths.check_skipped(lengths > self.context, max_skipped, reason, advice)
         return lengths > self.context
 
     def report_cut(self, store: Store, fate: str) -> None:
