@@ -26,6 +26,7 @@ SETTINGS = {
     "train.log_every": 2,
     "train.eval_every": 6,
     "data.vocabulary": 500,
+    "data.max_skipped": 0.1,
     "decode.beams": 1,
     "decode.max_new_tokens": 8,
 }

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from transformer_jax import logs, sharding
 from transformer_jax.config import PLACES, Config
+from transformer_jax.data import holdout
 from transformer_jax.data.batches import stream
 from transformer_jax.data.examples import Arrays
 from transformer_jax.errors import UserError, redact
@@ -44,7 +45,9 @@ class Experiment:
         self._origin, known = None, resumed
         if config.model.pretrained and not resumed:
             self._origin = open_origin(config.model.pretrained, config.task)
-            known = Known(self._origin.tokenizer, self._origin.facts)
+            # A new run takes today's rules for data, whichever its starting model had.
+            facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
+            known = Known(self._origin.tokenizer, facts)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.

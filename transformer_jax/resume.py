@@ -174,7 +174,8 @@ def _names_another_preset(request: Request, saved: Config, facts: Mapping[str, A
     if request.preset is None or "preset" in facts:
         return request.preset not in (None, facts.get("preset"))
     asked = request.config.flat()
-    keys = [key for key in asked if key.startswith("model.") and key != "model.context"]
+    contexts = ("model.context", "model.max_context")
+    keys = [key for key in asked if key.startswith("model.") and key not in contexts]
     given = {key: asked[key] for key in keys if key in request.user_keys}
 
     def has_the_model(config: Config) -> bool:
