@@ -15,6 +15,6 @@ nav:
       - docs/forecasting.md
       - docs/recommendation.md
   - Attention: [docs/attention.md, docs/experiments.md]
-  - Running: [docs/data.md, docs/runs.md, docs/scaling.md, docs/performance.md]
+  - Running: [docs/data.md, docs/tokens.md, docs/runs.md, docs/scaling.md, docs/clouds.md, docs/performance.md]
   - Reference: [docs/settings.md, docs/api.md, docs/limits.md, CHANGELOG.md]
   - Developing: [docs/extending.md, docs/architecture.md, CONTRIBUTING.md]

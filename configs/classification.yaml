@@ -2,6 +2,8 @@
 # Without that, the small encoder of masked-lm is trained from scratch.
 extends: masked-lm
 task: classification
+model:
+  max_context: 2048  # The context grows to hold the longest text.
 train:
   batch_tokens: 1024
 optimizer:

@@ -7,6 +7,7 @@ model:
   layers: 1
   width: 192
   context: 256
+  max_context: 2048
   dropout: 0.1
 data:
   pack: false  # Many short rows suit a loop over the length better than a few long ones.

@@ -7,6 +7,7 @@ model:
   width: 512
   heads: 8
   context: 256
+  max_context: 2048
   positions: sinusoidal
   norm: layer
   norm_place: post

@@ -1,11 +1,17 @@
+import collections
+
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax.data import batches as batches_module
 from transformer_jax.data import bpe
 from transformer_jax.data.batches import BatchSize, ExampleBatches, StreamBatches, stream
-from transformer_jax.data.examples import Pairs, Windows, read_windows
+from transformer_jax.data.examples import Listed, Pairs, Windows, read_windows
 from transformer_jax.data.store import MemoryStore
 from transformer_jax.data.tokenizer import Tokenizer
 
@@ -105,3 +111,23 @@ def test_an_end_token_within_a_document_is_read_and_does_not_begin_another():
     found = read_windows(store, tokenizer, np.array([0]), np.array([store.total]))
     assert found["inputs"].tolist() == [start, a, end, b, start, b]
     assert found["begins"].nonzero()[0].tolist() == [0, 4]
+
+
+@hypothesis.given(st.lists(st.integers(1, 12), min_size=2, max_size=30), st.integers(2, 16))
+def test_the_most_documents_in_a_row_are_those_of_a_search_of_every_window(lengths, context):
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    expected = max(len(set(owners[start : start + context])) for start in range(len(owners)))
+    assert batches_module._most_documents(np.array(lengths), context) == expected
+
+
+def test_a_batch_gives_the_lengths_of_its_packed_documents(documents_file):
+    settings = {"data.train": documents_file, **tiny.SETTINGS}
+    for batch in tj.prepare("language-model", settings).batches(multiple=3):
+        for ids, lengths in zip(batch["segments"], batch["segment_lengths"], strict=True):
+            assert lengths[lengths > 0].tolist() == list(collections.Counter(ids[ids > 0]).values())
+
+
+def test_peeking_finds_the_longest_rows_however_rare():
+    examples = Listed([{"inputs": np.ones(n, int)} for n in [4] * 200 + [60] * 4])
+    rows, row = batches_module.peek(ExampleBatches(examples, BatchSize(examples=4), 64, False))
+    assert (rows, row["inputs"].shape) == (4, (1, 64))

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from etils import epy
 
+from transformer_jax import logs
 from transformer_jax.data import packing
 from transformer_jax.data.examples import Arrays, Examples, read_windows
 from transformer_jax.data.store import Numbers, Store, within
@@ -16,6 +17,8 @@ from transformer_jax.data.tokenizer import Tokenizer
 with epy.lazy_imports():  # It takes half a second, and only training needs it.
     import grain
 
+MAX_ROW_DOCUMENTS = 32
+"""A batch gives the lengths of its rows' documents if no row can have more than this many."""
 Pick = Callable[[int], Numbers]
 """Given a batch's number of rows, which of them to read. One past the last is all padding."""
 
@@ -37,6 +40,9 @@ class BatchSize:
 class Batches(Protocol):
     per_epoch: int
 
+    def first_steps(self) -> Sequence[int]:
+        """A step for each shape of batch."""
+
     def get(self, step: int, pick: Pick = np.arange) -> Arrays: ...
 
 
@@ -44,7 +50,8 @@ def stream(batches: Batches, first: int, stop: int, pick: Pick = np.arange) -> I
     """The batches of some steps, prefetched by Grain."""
     if first >= stop:
         return
-    steps = grain.MapDataset.range(first, stop).map(lambda step: batches.get(step, pick))
+    with logs.root_logger_preserved():  # Importing Grain gives it a handler.
+        steps = grain.MapDataset.range(first, stop).map(lambda step: batches.get(step, pick))
     options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=8)
     iterator = iter(steps.to_iter_dataset(options))
     try:
@@ -54,15 +61,26 @@ def stream(batches: Batches, first: int, stop: int, pick: Pick = np.arange) -> I
 
 
 def peek(batches: Batches) -> tuple[int, Arrays]:
-    """The first batch's number of rows, and one of them."""
-    counts = []
+    """The number of rows of the largest batch, and one of them."""
 
-    def first_row(rows: int) -> Numbers:
-        counts.append(rows)
-        return np.arange(1)
+    def first_row(step: int) -> tuple[int, Arrays]:
+        counts = []
 
-    batch = batches.get(0, first_row)
-    return counts[0], batch
+        def pick(rows: int) -> Numbers:
+            counts.append(rows)
+            return np.arange(1)
+
+        batch = batches.get(step, pick)
+        return counts[0], batch
+
+    shapes = map(first_row, batches.first_steps())
+    return max(shapes, key=lambda found: found[0] * sum(x.size for x in found[1].values()))
+
+
+def _first_steps(firsts: Numbers, seed: int) -> list[int]:
+    """The steps of the first epoch that read the first batch of each group."""
+    order = _shuffled(int(firsts[-1]), seed, 0, np.arange(firsts[-1]))
+    return np.flatnonzero(np.isin(order, firsts[:-1])).tolist()
 
 
 def _shuffled(count: int, seed: int, epoch: int, places: Numbers) -> Numbers:
@@ -70,7 +88,8 @@ def _shuffled(count: int, seed: int, epoch: int, places: Numbers) -> Numbers:
     key = int(np.random.default_rng([seed, epoch, count]).integers(2**32))
     if count < 4096:  # Grain's permutation spends its time skipping over a block of 65,536.
         return np.random.default_rng(key).permutation(count)[places]
-    shuffle = grain.experimental.index_shuffle
+    with logs.root_logger_preserved():
+        shuffle = grain.experimental.index_shuffle
     return np.array([shuffle(int(place), count - 1, key, 4) for place in places], np.int64)
 
 
@@ -98,6 +117,9 @@ class ExampleBatches:
         self.per_epoch = sum(counts)
         self._examples, self._seed = examples, seed
 
+    def first_steps(self) -> Sequence[int]:
+        return _first_steps(self._firsts, self._seed)
+
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
         epoch, place = divmod(step, self.per_epoch)
         (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([place]))
@@ -121,6 +143,24 @@ class ExampleBatches:
         return batch
 
 
+def _most_documents(lengths: Numbers, context: int) -> int:
+    """The most documents that a row can touch, or any number above MAX_ROW_DOCUMENTS."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    # A row that begins with one document's last token reaches the n-th document after it if the
+    # n - 1 between them leave a token for that.
+    for count in range(1, min(len(ends), MAX_ROW_DOCUMENTS + 1)):
+        if (ends[count - 1 : -1] - ends[:-count]).min() > context - 2:
+            return count
+    return min(len(ends), MAX_ROW_DOCUMENTS + 1)
+
+
+def _segment_lengths(segments: Numbers, documents: int) -> Numbers:
+    """A row's ids start at 1, or at 2 where it begins with a document's first token."""
+    numbers = np.where(segments > 0, segments - segments[:, :1], documents)
+    counts = [np.bincount(row, minlength=documents + 1)[:documents] for row in numbers]
+    return np.array(counts, np.int32).reshape(len(segments), documents)
+
+
 class StreamBatches:
     """Documents joined end to end and cut into full rows, at other places each epoch."""
 
@@ -138,6 +178,10 @@ class StreamBatches:
         self.per_epoch = -(-self._windows // self._size)
         self._store, self._tokenizer, self._context = store, tokenizer, context
         self._documents, self._seed = documents, seed
+        self._row_documents = _most_documents(store.lengths[:, 0], context)
+
+    def first_steps(self) -> Sequence[int]:
+        return [0]
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
         epoch, place = divmod(step, self.per_epoch)
@@ -154,9 +198,13 @@ class StreamBatches:
         flat = read_windows(self._store, self._tokenizer, starts, stops - starts)
         batch = _lay_out(flat, stops - starts, self._context)
         begins = batch.pop("begins")
-        if self._documents > 1:  # One document needs no segment ids, which spares cuDNN a mask.
+        if (
+            self._documents > 1
+        ):  # One document needs no segment ids.
             segments = np.cumsum(begins, axis=1, dtype=np.int32) + 1
             batch["segments"] = segments * (batch["weights"] > 0)
+            if self._row_documents <= MAX_ROW_DOCUMENTS:
+                batch["segment_lengths"] = _segment_lengths(batch["segments"], self._row_documents)
         return batch
 
 
@@ -175,6 +223,9 @@ class RowBatches:
         self._rows = [min(rows, len(group)) for group in groups]
         self._firsts = np.cumsum([0, *(-(-len(group) // rows) for group in groups)])
         self.per_epoch = int(self._firsts[-1])
+
+    def first_steps(self) -> Sequence[int]:
+        return _first_steps(self._firsts, self._seed)
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
         epoch, place = divmod(step, self.per_epoch)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import fsspec
 
-from transformer_jax.errors import UserError
+from transformer_jax.errors import UserError, check_not_redacted
 from transformer_jax.storage import Folder, cache_home
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ def download(url: str, key: str) -> Download:
 
     `key` names the copy's folder in the cache.
     """
+    check_not_redacted(url)
     folder = Folder(cache_home() / "downloads" / key)
     name = PurePosixPath(urlsplit(url).path).name or "index"
     version = (

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import jax
 from jax.sharding import Mesh
 
 from transformer_jax._flax import nnx
@@ -21,13 +22,15 @@ from transformer_jax.hardware import Compute
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import views
-from transformer_jax.tasks.base import Batch, Samples, Scores, Task, find_task, texts_of
+from transformer_jax.tasks.base import Batch, Samples, Scores, Setup, Task, find_task, texts_of
 from transformer_jax.tasks.text import perplexity
 from transformer_jax.tasks.writing import Hear, WritingTask, has_ended
 
 log = logging.getLogger(__name__)
 
 NEW_TOKENS = 200
+USUAL_ROW_DOCUMENTS = 12
+"""Without the data, a plan assumes that no row touches more documents than this."""
 WINDOW_STEPS = 8
 """Once the context is full, the window moves on by an eighth of it at a time."""
 MANY_DOCUMENTS = 100
@@ -50,12 +53,22 @@ class LanguageModelling(WritingTask):
     def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
         return {"opens": facts.get("opens") or text.examples >= MANY_DOCUMENTS}
 
+    @classmethod
+    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
+        task, batch = super().sketch(setup, size)
+        if cls.fields != sources.DOCUMENTS or not setup.data.pack:
+            return task, batch
+        lengths = jax.ShapeDtypeStruct((len(batch["inputs"]), USUAL_ROW_DOCUMENTS), "int32")
+        return task, {**batch, "segment_lengths": lengths}
+
     def build(self, rngs: nnx.Rngs, compute: Compute) -> LanguageModel:
         return LanguageModel(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
         model = self.setup.model
-        return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
+        documents = batch["segment_lengths"].shape[1] if "segment_lengths" in batch else 0
+        passes = (Pass(model.layers, batch["inputs"].shape[1]),)
+        return Work(model, self.vocabulary, passes, documents=documents)
 
     def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
         length = self.setup.model.row_length
