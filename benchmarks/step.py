@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import transformer_jax as tj
-from transformer_jax import devices
-from transformer_jax.fitting import Fitter
+from transformer_jax.hardware import devices
+from transformer_jax.runs.fitting import Fitter
 from transformer_jax.tasks.base import find_task
 
 

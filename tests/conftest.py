@@ -16,8 +16,8 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402
-from transformer_jax import process  # noqa: E402
 from transformer_jax.demo.grammar import sentence_pairs  # noqa: E402
+from transformer_jax.hardware import process  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None

@@ -13,12 +13,12 @@ from gcsfs.retry import HttpError
 from huggingface_hub.errors import HfHubHTTPError
 
 import transformer_jax as tj
-from transformer_jax import process
-from transformer_jax.data import hub
-from transformer_jax.storage import Folder
+from transformer_jax.data.io import hub
+from transformer_jax.hardware import process
 from transformer_jax.training import checkpoints, lease
 from transformer_jax.training.metrics import MetricsLog, read_rows
 from transformer_jax.training.run_folder import RunFolder
+from transformer_jax.utils.storage import Folder
 
 
 class Bucket(MemoryFileSystem):

@@ -7,7 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax import planning
+from transformer_jax.runs import planning
 
 pytestmark = pytest.mark.cuda
 SMALL = {"model.layers": 1, "train.batch_size": 16, "train.accumulate": 1}

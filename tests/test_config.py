@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax import presets
+from transformer_jax.config import presets
 from transformer_jax.training.run_folder import RunFolder
 
 

@@ -10,8 +10,9 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax import devices, sharding
-from transformer_jax.hardware import Compute, ComputeConfig
+from transformer_jax import sharding
+from transformer_jax.hardware import devices
+from transformer_jax.hardware.compute import Compute, ComputeConfig
 from transformer_jax.layers.linear import product
 from transformer_jax.models.blueprint import weights_of
 from transformer_jax.tasks.loss import token_loss

@@ -4,8 +4,10 @@ import jax
 import pytest
 
 import transformer_jax as tj
-from transformer_jax import devices, planning, presets
-from transformer_jax.planning import roofline
+from transformer_jax.config import presets
+from transformer_jax.hardware import devices
+from transformer_jax.runs import planning
+from transformer_jax.runs.planning import roofline
 
 
 @pytest.mark.parametrize(("preset", "d"), [("transformer-base", 512), ("transformer-big", 1024)])

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import transformer_jax as tj
-from transformer_jax.hardware import DEFAULT
+from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.models.blueprint import Blueprint
 
 ROOT = Path(__file__).parent.parent

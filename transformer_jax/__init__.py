@@ -25,7 +25,7 @@ else:
         # Rich draws a random number as it is imported, which would shift a seeded program.
         state = random.getstate()
         try:
-            with importlib.import_module(f"{__name__}.logs").root_logger_preserved():
+            with importlib.import_module(f"{__name__}.utils.logs").root_logger_preserved():
                 return importlib.import_module(f"{__name__}.public")
         finally:
             random.setstate(state)

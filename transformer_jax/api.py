@@ -1,14 +1,17 @@
 """The calls that the commands are made of."""
 
-from transformer_jax import logs, process, resume, run
-from transformer_jax.config import Config, Overrides, Source, load_config
+from transformer_jax.config.schema import Config, Overrides, Source, load_config
 from transformer_jax.errors import check_not_redacted
-from transformer_jax.experiment import Experiment
-from transformer_jax.predictor import Predictor
-from transformer_jax.run import Run
+from transformer_jax.hardware import process
+from transformer_jax.runs import resume
+from transformer_jax.runs import train as training_run
+from transformer_jax.runs.experiment import Experiment
+from transformer_jax.runs.predictor import Predictor
+from transformer_jax.runs.train import Run
 from transformer_jax.tasks.base import Scores
 from transformer_jax.training import cluster
 from transformer_jax.training.run_folder import RunFolder
+from transformer_jax.utils import logs
 
 
 def tune_process() -> None:
@@ -58,7 +61,7 @@ def train(
     folder.check_path()
     request = resume.read_request(config, overrides or {}, folder)
     _join_hosts(distributed)
-    return run.train(request, folder)
+    return training_run.train(request, folder)
 
 
 @logs.root_logger_preserved()

@@ -17,7 +17,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import transformer_jax as tj
-from transformer_jax import presets as preset_files
+from transformer_jax.config import presets as preset_files
 from transformer_jax.errors import UserError, printable
 
 app = typer.Typer(
@@ -183,7 +183,7 @@ def plan(
 ) -> None:
     """Print a config's parameters, memory, speed and sharding, without running it."""
     _stay_on_cpu()
-    from transformer_jax import planning
+    from transformer_jax.runs import planning
 
     result = planning.plan(config, _overrides(settings), device=device, devices=devices, hlo=hlo)
     _print(json.dumps(result) if as_json else planning.describe(result))
@@ -208,7 +208,7 @@ def demo(
 
 
 def _stay_on_cpu() -> None:
-    from transformer_jax import process
+    from transformer_jax.hardware import process
 
     process.use_only_cpu()
     tj.tune_process()
@@ -226,7 +226,7 @@ def _overrides(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def _inputs(predictor: "tj.Predictor", places: list[str], stdin: bool) -> Iterable[str]:
-    from transformer_jax.data import files
+    from transformer_jax.data.io import files
 
     if not stdin:
         return itertools.chain(*map(predictor.task.inputs_at, places))
@@ -244,7 +244,7 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 def _print(text: str, end: str = "\n") -> None:
     """A pipe or a file gets the exact text, and a terminal no control characters."""
-    from transformer_jax import process
+    from transformer_jax.hardware import process
 
     if process.host()[0] == 0:
         print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)

@@ -1,21 +1,18 @@
 """The public names, each also `transformer_jax.NAME`."""
 
-from transformer_jax._flax import nnx
 from transformer_jax.api import evaluate, export, load, prepare, train, tune_process
-from transformer_jax.comparison import compare
-from transformer_jax.config import Config, load_config
-from transformer_jax.data.sources import read_all
-from transformer_jax.data.tokenizer import Tokenizer
-from transformer_jax.decoding.generate import generate
+from transformer_jax.config.schema import Config, load_config
+from transformer_jax.data.formats.sources import read_all
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.experiment import Experiment
-from transformer_jax.layers.alignment import BahdanauAttention, LuongAttention
-from transformer_jax.layers.attention import MultiHeadAttention
+from transformer_jax.inference.generate import generate
+from transformer_jax.layers.attention.alignment import BahdanauAttention, LuongAttention
+from transformer_jax.layers.attention.dot_product import scaled_dot_product_attention
+from transformer_jax.layers.attention.masks import Mask, causal_mask, padding_mask, segment_mask
+from transformer_jax.layers.attention.mechanisms.custom import register_attention
+from transformer_jax.layers.attention.multi_head import MultiHeadAttention
 from transformer_jax.layers.block import Block
-from transformer_jax.layers.dot_product import scaled_dot_product_attention
 from transformer_jax.layers.feed_forward import FeedForward
-from transformer_jax.layers.masks import Mask, causal_mask, padding_mask, segment_mask
-from transformer_jax.layers.mechanisms.custom import register_attention
 from transformer_jax.layers.norms import LayerNorm, RMSNorm
 from transformer_jax.layers.positions import (
     LearnedPositions,
@@ -33,14 +30,17 @@ from transformer_jax.models.speech import SpeechToText
 from transformer_jax.models.swin import Swin
 from transformer_jax.models.text import EncoderDecoder, LanguageModel
 from transformer_jax.models.vit import VisionTransformer
-from transformer_jax.planning import plan
-from transformer_jax.predictor import Predictor
 from transformer_jax.pretrained.family import Family
 from transformer_jax.report.attention import AttentionMaps
-from transformer_jax.run import Run
+from transformer_jax.runs.comparison import compare
+from transformer_jax.runs.experiment import Experiment
+from transformer_jax.runs.planning import plan
+from transformer_jax.runs.predictor import Predictor
+from transformer_jax.runs.train import Run
 from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
 from transformer_jax.tasks.base import Loss, Task
-from transformer_jax.tasks.encoding import EncoderTask
+from transformer_jax.tasks.text.encoder_task import EncoderTask
+from transformer_jax.utils.flax import nnx
 
 Rngs = nnx.Rngs
 

@@ -19,12 +19,12 @@ import numpy as np
 import transformer_jax as tj
 from benchmarks.peers.stopwatch import time_calls
 from benchmarks.step import Step
-from transformer_jax import hardware
 from transformer_jax.demo.grammar import sentence_pairs
-from transformer_jax.layers import kernels as attention
-from transformer_jax.layers.kernels import self_test
+from transformer_jax.hardware.compute import peak_flops
+from transformer_jax.layers.attention import kernels as attention
+from transformer_jax.layers.attention.kernels import self_test
 from transformer_jax.models.blueprint import Blueprint
-from transformer_jax.planning import roofline
+from transformer_jax.runs.planning import roofline
 
 tj.tune_process()
 ON_CPU = jax.default_backend() == "cpu"
@@ -88,7 +88,7 @@ def steps(folder: Path) -> dict[str, Any]:
         if step.trainer.compute.device.name == "h100":
             found = roofline.kernels(step.program.as_text())
             estimate = sum(kernel.seconds(roofline.H100) for kernel in found)
-        peak, model = hardware.peak_flops(), step.trainer.task.setup.model
+        peak, model = peak_flops(), step.trainer.task.setup.model
         results[name] = {
             "ms": 1e3 * seconds,
             "estimated_ms": 1e3 * estimate if peak else None,

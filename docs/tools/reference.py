@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import transformer_jax as tj
-from transformer_jax.settings import Settings
+from transformer_jax.utils.settings import Settings
 
 PACKAGE = Path(tj.__file__).parent
 NOTICE = "<!-- Written by `make docs`. Edit the docstrings. -->"

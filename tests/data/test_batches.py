@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.data import batches as batches_module
-from transformer_jax.data import bpe
-from transformer_jax.data.batches import BatchSize, ExampleBatches, StreamBatches, stream
-from transformer_jax.data.examples import Listed, Pairs, Windows, read_windows
-from transformer_jax.data.store import MemoryStore
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.pipeline import batches as batches_module
+from transformer_jax.data.pipeline.batches import BatchSize, ExampleBatches, StreamBatches, stream
+from transformer_jax.data.pipeline.examples import Listed, Pairs, Windows, read_windows
+from transformer_jax.data.pipeline.store import MemoryStore
+from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(bpe.learn_characters(["abc"], None))
 text = st.text("abc", min_size=1, max_size=40)

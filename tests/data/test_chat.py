@@ -1,7 +1,8 @@
 import pytest
 
-from transformer_jax.data import bpe, chat
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.pipeline import chat
+from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 
 TURNS = [

@@ -9,9 +9,9 @@ import shlex
 import pandas as pd
 import pytest
 
-from transformer_jax.data import sources
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.sources import CONVERSATIONS, DOCUMENTS, PAIRS, read_all
+from transformer_jax.data.formats import sources
+from transformer_jax.data.formats.sources import CONVERSATIONS, DOCUMENTS, PAIRS, read_all
 from transformer_jax.errors import UserError
 
 PAIRED = [("A cat sleeps.", "Eine Katze schläft."), ("We go.", "Wir gehen."), ("Hi!", "Hallo!")]

@@ -8,11 +8,13 @@ import unicodedata
 import numpy as np
 import pytest
 
-from transformer_jax.data import cache as cache_module
-from transformer_jax.data import corpus, files, holdout, sources
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.sources import DOCUMENTS, PAIRS
-from transformer_jax.data.survey import survey
+from transformer_jax.data.formats import sources
+from transformer_jax.data.formats.sources import DOCUMENTS, PAIRS
+from transformer_jax.data.io import cache as cache_module
+from transformer_jax.data.io import files
+from transformer_jax.data.pipeline import corpus, holdout
+from transformer_jax.data.pipeline.survey import survey
 from transformer_jax.errors import UserError
 
 

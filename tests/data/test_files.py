@@ -11,14 +11,14 @@ import pandas as pd
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from transformer_jax.data import downloads, files
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.histories import read_histories
-from transformer_jax.data.questions import read_questions
-from transformer_jax.data.sources import DOCUMENTS, PAIRS, read_all
-from transformer_jax.data.tagged import read_tagged
+from transformer_jax.data.formats.histories import read_histories
+from transformer_jax.data.formats.questions import read_questions
+from transformer_jax.data.formats.sources import DOCUMENTS, PAIRS, read_all
+from transformer_jax.data.formats.tagged import read_tagged
+from transformer_jax.data.io import downloads, files
 from transformer_jax.errors import UserError
-from transformer_jax.tasks.classification import Classification
+from transformer_jax.tasks.text.classification import Classification
 
 
 def read_pairs(spec, config=None):

@@ -7,12 +7,12 @@ import pytest
 from pyarrow import parquet
 
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.histories import read_histories
-from transformer_jax.data.tagged import Tagged, read_tagged
+from transformer_jax.data.formats.histories import read_histories
+from transformer_jax.data.formats.tagged import Tagged, read_tagged
 from transformer_jax.errors import UserError
-from transformer_jax.tasks.classification import Classification
-from transformer_jax.tasks.encoding import label_numbers
-from transformer_jax.tasks.tagging import Tagging
+from transformer_jax.tasks.text.classification import Classification
+from transformer_jax.tasks.text.encoder_task import label_numbers
+from transformer_jax.tasks.text.tagging import Tagging
 
 LABELLED = [("We won.", "good"), ("We lost.", "bad")]
 SENTENCES = [Tagged(("Ann", "runs"), ("B-PER", "O")), Tagged(("Go",), ("O",))]

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.parity.compare import FIXTURES
-from transformer_jax.data import bpe
-from transformer_jax.data.offsets import token_spans
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.offsets import token_spans
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 
 def covered(tokenizer, text):

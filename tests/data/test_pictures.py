@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import transformer_jax as tj
-from transformer_jax.data import coco, pictures
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.formats import coco, pictures
 
 GREY = np.repeat(np.arange(0, 240, 40, dtype=np.uint8)[None], 4, axis=0)
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.data import scripts, sentences
+from transformer_jax.data.tokenizers import scripts, sentences
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 import transformer_jax as tj
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.series import read_series
+from transformer_jax.data.formats.series import read_series
 
 DAYS = pd.date_range("2024-01-01", periods=20)
 

@@ -3,7 +3,7 @@ import pytest
 import soundfile
 
 import transformer_jax as tj
-from transformer_jax.data import sound
+from transformer_jax.data.formats import sound
 
 
 def tone(rate):

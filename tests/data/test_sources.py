@@ -10,9 +10,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from transformer_jax.data import sources
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.sources import DOCUMENTS, PAIRS, read_all
+from transformer_jax.data.formats import sources
+from transformer_jax.data.formats.sources import DOCUMENTS, PAIRS, read_all
 from transformer_jax.errors import UserError
 
 EXPECTED = [('"Hi, you', "سلام"), ("Bye", "Tschüß")]

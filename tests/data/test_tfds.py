@@ -9,7 +9,7 @@ from PIL import Image
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.sources import DOCUMENTS, PAIRS, read_all
+from transformer_jax.data.formats.sources import DOCUMENTS, PAIRS, read_all
 from transformer_jax.demo.grammar import sentence_pairs
 
 SENTENCES = sentence_pairs(60)

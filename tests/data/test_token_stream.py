@@ -3,8 +3,9 @@ import itertools
 import pytest
 
 from tests.parity.compare import FIXTURES
-from transformer_jax.data import bpe, token_stream
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.pipeline import token_stream
+from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 TEXT = "the cat sat\n\n on a  mat\nwe go to it\n" * 20
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from transformer_jax.data import bpe
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 
 TEXTS = ["the cat sat on the mat </s> <s> <0x41>", "من می\u200cروم  به خانه", "今日は晴れ\n\n"] * 3

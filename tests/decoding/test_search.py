@@ -6,9 +6,9 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.decoding import generate as generation
-from transformer_jax.decoding.config import DecodeConfig
-from transformer_jax.decoding.sampling import choose
+from transformer_jax.inference import generate as generation
+from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.sampling import choose
 
 END = 2
 run = jax.jit(lambda model, *inputs: jax.nn.log_softmax(model(*inputs)))

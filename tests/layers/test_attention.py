@@ -5,7 +5,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.tiny import normal
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 
 
 def numpy_attention(query, key, value, mask=None):

@@ -5,7 +5,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from tests.parity.compare import FIXTURES
-from transformer_jax.hardware import DEFAULT
+from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import project
 

@@ -8,11 +8,11 @@ import pytest
 
 import transformer_jax as tj
 from tests.tiny import ids, normal
-from transformer_jax.devices import DEVICES
-from transformer_jax.hardware import Compute
-from transformer_jax.layers import kernels
-from transformer_jax.layers.kernels import Scoring, cudnn, cudnn_packed, splash
-from transformer_jax.layers.masks import Mask
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.hardware.devices import DEVICES
+from transformer_jax.layers.attention import kernels
+from transformer_jax.layers.attention.kernels import Scoring, cudnn, cudnn_packed, splash
+from transformer_jax.layers.attention.masks import Mask
 
 KERNELS = {
     "blockwise": kernels.blockwise,

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.layers.masks import Mask
+from transformer_jax.layers.attention.masks import Mask
 
 IDS = st.none() | st.lists(st.integers(0, 3), min_size=5, max_size=5)
 

@@ -8,11 +8,11 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.layers.kernels import Scoring
-from transformer_jax.layers.layout import Layout
-from transformer_jax.layers.mechanisms.compressed import Compressed
-from transformer_jax.layers.mechanisms.linear import LinearAttention
-from transformer_jax.layers.mechanisms.window import Window
+from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.kernels import Scoring
+from transformer_jax.layers.attention.mechanisms.compressed import Compressed
+from transformer_jax.layers.attention.mechanisms.linear import LinearAttention
+from transformer_jax.layers.attention.mechanisms.window import Window
 
 HEADS, DEPTH, SCALE = 4, 4, 0.5
 SLOPES = 2.0 ** -np.array([2, 4, 6, 8])

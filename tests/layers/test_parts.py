@@ -7,7 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.tiny import normal
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import dropout, split
 from transformer_jax.layers.linear import FEW_ROWS, product, project
 from transformer_jax.layers.positions import positions_in

@@ -51,7 +51,7 @@ def workshop(tmp_path, monkeypatch, translation_run):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tj, "train", train)
     monkeypatch.setattr(
-        "transformer_jax.data.hub.fetch", lambda name, *_, **__: str(STAND_INS[name])
+        "transformer_jax.data.io.hub.fetch", lambda name, *_, **__: str(STAND_INS[name])
     )
     samples.write_all()
     yield translation_run

@@ -5,7 +5,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 
 run = jax.jit(lambda model, *inputs: model(*inputs))
 step = jax.jit(lambda model, tokens, cache: model.step(tokens, cache))

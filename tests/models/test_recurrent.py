@@ -4,7 +4,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.layers import probe
+from transformer_jax.layers.attention import probe
 from transformer_jax.models.blueprint import weights_of
 
 KINDS = [

@@ -5,7 +5,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 
 POSITIONS = ["none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"]
 VARIANTS = [

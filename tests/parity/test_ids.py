@@ -8,7 +8,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.parity.compare import reference
-from transformer_jax.data import token_stream
+from transformer_jax.data.pipeline import token_stream
 from transformer_jax.pretrained.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.parity

@@ -8,7 +8,7 @@ import transformer_jax as tj
 from tests.parity import compare
 from tests.parity.compare import reference
 from tests.parity.test_parity import assert_same
-from transformer_jax.tasks.speech_recognition import error_rates
+from transformer_jax.tasks.speech.speech_recognition import error_rates
 
 pytestmark = pytest.mark.parity
 

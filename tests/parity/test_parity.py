@@ -9,7 +9,7 @@ import transformer_jax as tj
 from tests import tiny
 from tests.parity import compare
 from tests.parity.compare import FIXTURES, reference
-from transformer_jax.tasks.question_answering import answer_scores
+from transformer_jax.tasks.text.question_answering import answer_scores
 
 pytestmark = pytest.mark.parity
 

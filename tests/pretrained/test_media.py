@@ -10,9 +10,9 @@ import transformer_jax as tj
 from tests.parity import compare
 from tests.parity.compare import MEDIA
 from tests.pretrained.test_families import tensors
-from transformer_jax.data import sound
+from transformer_jax.data.formats import sound
 from transformer_jax.models.detr import Detections
-from transformer_jax.tasks.matching import matching_loss
+from transformer_jax.tasks.vision.matching import matching_loss
 
 
 def stored(name):

@@ -8,9 +8,9 @@ import pytest
 import transformer_jax as tj
 from tests.parity.compare import FIXTURES
 from transformer_jax import cli
-from transformer_jax.data.spelling import spell
+from transformer_jax.data.tokenizers.spelling import spell
 from transformer_jax.report.attention import is_right_to_left, readable
-from transformer_jax.tasks.views import View
+from transformer_jax.tasks.attention_views import View
 
 ATTACK = "</script><img src=x onerror=alert(1)>"
 PERSIAN = ["من", " کتا", "ب", " می", "خوانم"]

@@ -8,8 +8,8 @@ from tests.parity.compare import FIXTURES
 from transformer_jax.data.config import DataConfig
 from transformer_jax.demo.grammar import sentence_pairs
 from transformer_jax.report import bar_chart, pictures
-from transformer_jax.tasks.classification import Classification, class_scores
-from transformer_jax.tasks.encoding import choose_labels
+from transformer_jax.tasks.text.classification import Classification, class_scores
+from transformer_jax.tasks.text.encoder_task import choose_labels
 
 SENTENCES = [english for english, _ in sentence_pairs(200)]
 LONGER = {

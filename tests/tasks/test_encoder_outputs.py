@@ -9,9 +9,9 @@ import pytest
 import transformer_jax as tj
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
-from transformer_jax.data import bpe
-from transformer_jax.data.examples import MaskedWindows
-from transformer_jax.data.store import MemoryStore
+from transformer_jax.data.pipeline.examples import MaskedWindows
+from transformer_jax.data.pipeline.store import MemoryStore
+from transformer_jax.data.tokenizers import bpe
 
 
 @pytest.mark.parametrize(("name", "place"), [("bert-words", 2), ("roberta-words", 4)])

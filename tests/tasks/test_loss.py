@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.embedding import OutputLayer
 from transformer_jax.tasks.loss import cross_entropy, token_loss
 

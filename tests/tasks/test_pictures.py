@@ -7,8 +7,8 @@ from PIL import Image
 import transformer_jax as tj
 from tests.parity.compare import MEDIA
 from transformer_jax import cli
-from transformer_jax.data.coco import Scene, Thing
-from transformer_jax.tasks.detection import average_precision
+from transformer_jax.data.formats.coco import Scene, Thing
+from transformer_jax.tasks.vision.detection import average_precision
 
 SMALL = {"model.image_size": 16, "model.width": 16, "model.heads": 2, "model.layers": 1}
 SHORT = {"train.steps": 30, "train.batch_size": 8, "data.holdout": 0.2}

@@ -7,8 +7,8 @@ import transformer_jax as tj
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.questions import read_questions
-from transformer_jax.tasks.question_answering import answer_scores
+from transformer_jax.data.formats.questions import read_questions
+from transformer_jax.tasks.text.question_answering import answer_scores
 
 MODEL = FIXTURES / "distilbert-spans"
 

@@ -3,7 +3,7 @@ import pytest
 
 import transformer_jax as tj
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.histories import read_histories
+from transformer_jax.data.formats.histories import read_histories
 
 HISTORIES = [[f"i{(user + n) % 30}" for n in range(5 + user % 4)] for user in range(90)]
 SETTINGS = {"model.layers": 1, "model.width": 16, "model.context": 4, "model.dropout": 0}

@@ -4,8 +4,8 @@ import soundfile
 
 import transformer_jax as tj
 from tests.parity.compare import MEDIA
-from transformer_jax.tasks import no_speech
-from transformer_jax.tasks.speech_recognition import error_rates
+from transformer_jax.tasks.speech import no_speech
+from transformer_jax.tasks.speech.speech_recognition import error_rates
 
 PITCHES = {"lo": 300, "hi": 3000}
 

@@ -3,9 +3,9 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.tagged import read_tagged
+from transformer_jax.data.formats.tagged import read_tagged
 from transformer_jax.demo.grammar import sentence_pairs
-from transformer_jax.tasks.tagging import entities, entity_scores
+from transformer_jax.tasks.text.tagging import entities, entity_scores
 
 
 def test_entities_are_read_as_conlls_scorer_reads_them():

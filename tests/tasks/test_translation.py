@@ -9,7 +9,7 @@ import sacrebleu
 import transformer_jax as tj
 from tests import tiny
 from tests.parity.compare import FIXTURES
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.demo.grammar import sentence_pairs
 
 

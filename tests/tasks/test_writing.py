@@ -2,9 +2,9 @@ import pytest
 
 import transformer_jax as tj
 from tests.parity.compare import FIXTURES
-from transformer_jax.data.chat import encode_chat
+from transformer_jax.data.pipeline.chat import encode_chat
 from transformer_jax.pretrained.checkpoint import Checkpoint
-from transformer_jax.tasks.summarisation import Summarisation
+from transformer_jax.tasks.text.summarisation import Summarisation
 
 
 @pytest.mark.parametrize(

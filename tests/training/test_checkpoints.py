@@ -7,11 +7,11 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.storage import DamagedFileError, StorageError
 from transformer_jax.training import checkpoints, checksums
 from transformer_jax.training.checkpoints import Checkpoint, Progress
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.saver import Saver, checkpoint_interval
+from transformer_jax.utils.storage import DamagedFileError, StorageError
 
 SHAPE = jax.ShapeDtypeStruct((64, 64), "float32", sharding=jnp.zeros(()).sharding)
 

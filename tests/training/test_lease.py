@@ -3,9 +3,9 @@ import time
 import pytest
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import Folder
 from transformer_jax.training import lease
 from transformer_jax.training.lease import Lease
+from transformer_jax.utils.storage import Folder
 
 
 @pytest.fixture(params=["disk", "bucket"])

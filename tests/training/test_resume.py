@@ -7,7 +7,8 @@ import yaml
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax import presets, resume
+from transformer_jax.config import presets
+from transformer_jax.runs import resume
 from transformer_jax.training.run_folder import RunFolder
 
 

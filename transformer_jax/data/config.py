@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from transformer_jax.errors import UserError
-from transformer_jax.settings import Count, Positive, Settings, Share
+from transformer_jax.utils.settings import Count, Positive, Settings, Share
 
 
 class DataConfig(Settings):

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 from transformer_jax import api
 from transformer_jax.demo.grammar import sentence_pairs
-from transformer_jax.storage import Folder
+from transformer_jax.utils.storage import Folder
 
 TRAINING_PAIRS, TEST_PAIRS = 10_000, 200
 PROMPT = 'The "for" statement'

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from transformer_jax._flax import nnx
-from transformer_jax.layers.attention import MultiHeadAttention, Vectors
+from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.masks import Mask
+from transformer_jax.layers.attention.mechanisms.full import KeysValues
+from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.feed_forward import FeedForward
-from transformer_jax.layers.layout import Layout
-from transformer_jax.layers.masks import Mask
-from transformer_jax.layers.mechanisms.full import KeysValues
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
+from transformer_jax.utils.flax import nnx
 
 Wanted = Int[Array, "batch places"] | None
 """The only places of each row whose output is needed. None stands for all."""

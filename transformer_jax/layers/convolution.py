@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import project, uniform, weight
+from transformer_jax.utils.flax import nnx
 
 
 class Convolution(nnx.Module):

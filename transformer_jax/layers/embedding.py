@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import project, uniform, weight
 from transformer_jax.sharding import constrain
+from transformer_jax.utils.flax import nnx
 
 
 class OutputLayer(NamedTuple):

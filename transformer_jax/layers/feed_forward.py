@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import Linear, in_float32
+from transformer_jax.utils.flax import nnx
 
 Activation = Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import random_bits
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.sharding import Axes
+from transformer_jax.utils.flax import nnx
 
 LORA_SCALE = 2.0
 """LoRA's alpha over its rank."""

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
 from transformer_jax.layers.linear import weight
+from transformer_jax.utils.flax import nnx
 
 Vectors = Float[Array, "*batch width"]
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import uniform, weight
+from transformer_jax.utils.flax import nnx
 
 
 def positions_in(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import Linear
+from transformer_jax.utils.flax import nnx
 
 CellKind = Literal["gru", "lstm"]
 GATES = {"gru": 3, "lstm": 4}

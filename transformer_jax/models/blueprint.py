@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer_jax import sharding
-from transformer_jax._flax import nnx
 from transformer_jax.layers.dropout import fold
+from transformer_jax.utils.flax import nnx
 
 Weights = dict[str, Array]
 """A model's arrays by dotted name, such as `decoder.blocks.0.mixer.query.kernel`."""

@@ -5,15 +5,15 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.layers.attention import check_heads
+from transformer_jax.layers.attention.mechanisms.compressed import Compressed
+from transformer_jax.layers.attention.mechanisms.custom import BUILT_IN, REGISTERED
+from transformer_jax.layers.attention.mechanisms.full import FULL, Mechanism
+from transformer_jax.layers.attention.mechanisms.linear import LinearAttention
+from transformer_jax.layers.attention.mechanisms.window import Window
+from transformer_jax.layers.attention.multi_head import check_heads
 from transformer_jax.layers.feed_forward import Activation
-from transformer_jax.layers.mechanisms.compressed import Compressed
-from transformer_jax.layers.mechanisms.custom import BUILT_IN, REGISTERED
-from transformer_jax.layers.mechanisms.full import FULL, Mechanism
-from transformer_jax.layers.mechanisms.linear import LinearAttention
-from transformer_jax.layers.mechanisms.window import Window
 from transformer_jax.layers.recurrent import CellKind
-from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
+from transformer_jax.utils.settings import Count, Positive, Rate, Settings, Whole
 
 Positions = Literal[
     "none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"

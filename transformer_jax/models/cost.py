@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from transformer_jax.hardware import Compute
-from transformer_jax.layers import kernels
-from transformer_jax.layers.masks import Mask
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.layers.attention import kernels
+from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.recurrent import GATES
 from transformer_jax.models.config import ModelConfig
 

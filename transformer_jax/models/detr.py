@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, split
 from transformer_jax.layers.embedding import Embedding
@@ -19,6 +18,7 @@ from transformer_jax.models.encoder import LabelHead
 from transformer_jax.models.resnet import ResNet
 from transformer_jax.models.stack import Stack
 from transformer_jax.models.vit import Pixels
+from transformer_jax.utils.flax import nnx
 
 
 class Detections(NamedTuple):

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import Wanted, at_places
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
@@ -18,6 +17,7 @@ from transformer_jax.layers.norms import NORMS
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Segments, Stack, positions_of
 from transformer_jax.models.text import Ids, TextStem, check_ids
+from transformer_jax.utils.flax import nnx
 
 HeadKind = Literal["classes", "tags", "spans", "words"]
 

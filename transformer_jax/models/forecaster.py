@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Stack, positions_of
+from transformer_jax.utils.flax import nnx
 
 QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT
+from transformer_jax.layers.attention.masks import Mask, causal_mask
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import Block
-from transformer_jax.layers.masks import Mask, causal_mask
 from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Segments, Stack, block_parts, positions_of
+from transformer_jax.utils.flax import nnx
 
 
 class EncoderBlock(Block):

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers import probe
-from transformer_jax.layers.alignment import BahdanauAttention, LuongAttention
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention import probe
+from transformer_jax.layers.attention.alignment import BahdanauAttention, LuongAttention
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import Linear
@@ -20,6 +19,7 @@ from transformer_jax.layers.recurrent import GATES, Cell, State
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Segments
 from transformer_jax.models.text import Ids, Logits, NextLogits, check_ids
+from transformer_jax.utils.flax import nnx
 
 Vector = Float[Array, "rows width"]
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.linear import weight
+from transformer_jax.utils.flax import nnx
 
 Grid = Float[Array, "batch height width channels"]
 Inside = Bool[Array, "batch height width 1"]

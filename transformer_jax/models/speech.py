@@ -5,15 +5,15 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
 from transformer_jax.models.text import Generator, Ids, Logits, NextLogits
+from transformer_jax.utils.flax import nnx
 
 Sound = Float[Array, "batch frames mel_bins"]
 

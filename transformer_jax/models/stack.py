@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers import probe
-from transformer_jax.layers.attention import MultiHeadAttention, Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention import probe
+from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.masks import Mask, segment_mask
+from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
 from transformer_jax.layers.block import Block, Memory, Wanted, at_places
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
-from transformer_jax.layers.layout import Layout
 from transformer_jax.layers.linear import Linear
-from transformer_jax.layers.masks import Mask, segment_mask
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import (
     RelativePositions,
@@ -31,6 +30,7 @@ from transformer_jax.layers.positions import (
 )
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import constrain
+from transformer_jax.utils.flax import nnx
 
 Segments = Int[Array, "batch length"] | None
 

@@ -8,22 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers import probe
-from transformer_jax.layers.attention import MultiHeadAttention, Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention import probe
+from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.masks import segment_mask
+from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.convolution import Convolution, squares
 from transformer_jax.layers.dropout import Key, dropout, split
-from transformer_jax.layers.layout import Layout
 from transformer_jax.layers.linear import Linear, uniform, weight
-from transformer_jax.layers.masks import segment_mask
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
 from transformer_jax.models.stack import add_lora, block_parts
 from transformer_jax.models.vit import Pixels
+from transformer_jax.utils.flax import nnx
 
 
 class WindowMixer(nnx.Module):

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from transformer_jax._flax import nnx
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import at_places
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
@@ -19,6 +18,7 @@ from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
+from transformer_jax.utils.flax import nnx
 
 Ids = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocabulary"]

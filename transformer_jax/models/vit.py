@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.hardware import DEFAULT, Compute
-from transformer_jax.layers.attention import Vectors
+from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import weight
@@ -14,6 +13,7 @@ from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
 from transformer_jax.models.stack import Stack
+from transformer_jax.utils.flax import nnx
 
 Pixels = Float[Array, "batch height width 3"]
 

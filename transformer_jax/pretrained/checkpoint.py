@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax.data import holdout, hub, tokenizer_files
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.io import hub
+from transformer_jax.data.pipeline import holdout
+from transformer_jax.data.tokenizers import tokenizer_files
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
 from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
-from transformer_jax.storage import Folder
+from transformer_jax.utils.storage import Folder
 
 SMALL_FILES = (
     "config.json",

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.data import chat
-from transformer_jax.data.tokenizer import USUAL_NAMES, Tokenizer
-from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.data.pipeline import chat
+from transformer_jax.data.tokenizers.tokenizer import USUAL_NAMES, Tokenizer
 from transformer_jax.errors import UserError
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, sentence_models, tensors
 from transformer_jax.pretrained.checkpoint import WRITERS
 from transformer_jax.pretrained.family import FAMILIES, Family, Json
-from transformer_jax.storage import TEMPORARY, writing
+from transformer_jax.utils.storage import TEMPORARY, writing
 
 NO_MATTER = (
     *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from transformer_jax.decoding.config import DecodeConfig
 from transformer_jax.errors import UserError
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.pretrained.family import Json
 
 KEYS = {

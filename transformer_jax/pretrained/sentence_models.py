@@ -4,7 +4,7 @@ from typing import Any
 
 from transformer_jax.errors import UserError
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.storage import Folder
+from transformer_jax.utils.storage import Folder
 
 MODULES, LIMITS, POOLING = NAMES = (
     "modules.json",

@@ -13,7 +13,7 @@ import regex
 
 from transformer_jax.errors import UserError
 from transformer_jax.report import pictures
-from transformer_jax.tasks.views import Patches, View
+from transformer_jax.tasks.attention_views import Patches, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

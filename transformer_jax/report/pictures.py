@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import writing
+from transformer_jax.utils.storage import writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

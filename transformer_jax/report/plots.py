@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from transformer_jax.data.pictures import open_picture
+from transformer_jax.data.formats.pictures import open_picture
 from transformer_jax.errors import UserError
 from transformer_jax.report import bar_chart, pictures
 from transformer_jax.tasks.base import Result, Task

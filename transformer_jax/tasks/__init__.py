@@ -1,24 +1,21 @@
 """One file a task. Importing a task's module registers it."""
 
-from transformer_jax.tasks import (
+from transformer_jax.tasks import forecasting, recommendation
+from transformer_jax.tasks.proteins import contacts, residue_tagging
+from transformer_jax.tasks.speech import speech_recognition
+from transformer_jax.tasks.text import (
     classification,
-    contacts,
     conversation,
-    detection,
     embedding,
-    forecasting,
-    image_classification,
     language_model,
     masked_lm,
     prompt_answer,
     question_answering,
-    recommendation,
-    residue_tagging,
-    speech_recognition,
     summarisation,
     tagging,
     translation,
 )
+from transformer_jax.tasks.vision import detection, image_classification
 
 __all__ = [
     "classification",

@@ -11,19 +11,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from transformer_jax._flax import nnx
-from transformer_jax.data import fasta, files
-from transformer_jax.data.batches import Batches, BatchSize
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.tokenizer import Tokenizer
-from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.data.formats import fasta
+from transformer_jax.data.io import files
+from transformer_jax.data.pipeline.batches import Batches, BatchSize
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Work
-from transformer_jax.settings import Settings
-from transformer_jax.tasks.views import View
+from transformer_jax.tasks.attention_views import View
+from transformer_jax.utils.flax import nnx
+from transformer_jax.utils.settings import Settings
 
 Batch = Mapping[str, Any]
 """Arrays with the same number of rows. A row of zeros is padding, and weighs nothing."""

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from transformer_jax.data import media
-from transformer_jax.data.batches import Batches, BatchSize, RowBatches
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.examples import Arrays
-from transformer_jax.data.files import digest
-from transformer_jax.data.holdout import read_splits
+from transformer_jax.data.formats import media
+from transformer_jax.data.io.files import digest
+from transformer_jax.data.pipeline.batches import Batches, BatchSize, RowBatches
+from transformer_jax.data.pipeline.examples import Arrays
+from transformer_jax.data.pipeline.holdout import read_splits
 from transformer_jax.tasks.base import Batch, Known, Setup, Task, TrainingData
 
 Chance = np.random.Generator | None

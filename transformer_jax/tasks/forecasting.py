@@ -14,19 +14,18 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from transformer_jax import sharding
-from transformer_jax._flax import nnx
-from transformer_jax.data.batches import Batches, BatchSize, RowBatches
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.dates import instants
-from transformer_jax.data.examples import Arrays
-from transformer_jax.data.files import digest
-from transformer_jax.data.series import Series, read_series
-from transformer_jax.data.spelling import Spelled
-from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.data.formats.dates import instants
+from transformer_jax.data.formats.series import Series, read_series
+from transformer_jax.data.io.files import digest
+from transformer_jax.data.pipeline.batches import Batches, BatchSize, RowBatches
+from transformer_jax.data.pipeline.examples import Arrays
+from transformer_jax.data.tokenizers.spelling import Spelled
 from transformer_jax.errors import UserError, printable
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.inference.batching import in_rows
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.batched import in_rows
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.forecaster import QUANTILES, Forecaster, patch_steps
 from transformer_jax.tasks import views
@@ -42,6 +41,7 @@ from transformer_jax.tasks.base import (
     TrainingData,
 )
 from transformer_jax.tasks.file_task import named, shapes_of
+from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
 

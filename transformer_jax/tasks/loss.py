@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 from transformer_jax.layers.embedding import OutputLayer
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import product

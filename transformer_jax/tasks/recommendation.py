@@ -13,21 +13,20 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from transformer_jax import sharding
-from transformer_jax._flax import nnx
-from transformer_jax.data.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.examples import Listed
-from transformer_jax.data.files import digest
-from transformer_jax.data.histories import History, read_histories, split_items
-from transformer_jax.data.spelling import Spelled
-from transformer_jax.decoding.config import DecodeConfig
+from transformer_jax.data.formats.histories import History, read_histories, split_items
+from transformer_jax.data.io.files import digest
+from transformer_jax.data.pipeline.batches import Batches, BatchSize, ExampleBatches
+from transformer_jax.data.pipeline.examples import Listed
+from transformer_jax.data.tokenizers.spelling import Spelled
 from transformer_jax.errors import UserError, printable
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.inference.batching import in_batches, power_of_two
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.batched import in_batches, power_of_two
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
-from transformer_jax.tasks import text, views
+from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import (
     Batch,
     Known,
@@ -41,6 +40,8 @@ from transformer_jax.tasks.base import (
     some,
 )
 from transformer_jax.tasks.loss import token_loss
+from transformer_jax.tasks.text import corpus_task
+from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Recommendation(Task):
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
         task = cls(setup, Known(None, {"items": range(setup.model.vocabulary or 10_000)}))
-        return task, text.full_batch(setup, size, ("inputs", "targets", "segments"))
+        return task, corpus_task.full_batch(setup, size, ("inputs", "targets", "segments"))
 
     @property
     def vocabulary(self) -> int:
@@ -217,12 +218,12 @@ class Recommendation(Task):
 
     def attention(
         self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[views.View]:
+    ) -> list[attention_views.View]:
         history = self._given(0, given)
-        views.check_length(len(history.items), self.context)
+        attention_views.check_length(len(history.items), self.context)
         items = Spelled.each(history.items)
-        return views.labelled(
-            views.weights_of_one(model, [self._ids(history)]), decoder=(items, items)
+        return attention_views.labelled(
+            attention_views.weights_of_one(model, [self._ids(history)]), decoder=(items, items)
         )
 
     def is_one(self, inputs: Any) -> bool:

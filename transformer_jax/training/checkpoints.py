@@ -19,13 +19,13 @@ import jax
 import numpy as np
 from etils import epath, epy
 
-from transformer_jax import logs
 from transformer_jax.errors import UserError
 from transformer_jax.models.blueprint import Weights
-from transformer_jax.storage import DamagedFileError, StorageError
 from transformer_jax.training import cluster
 from transformer_jax.training.checksums import checksum
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
+from transformer_jax.utils import logs
+from transformer_jax.utils.storage import DamagedFileError, StorageError
 
 with epy.lazy_imports():  # Running a published model does not wait for it.
     import orbax.checkpoint as ocp

@@ -4,9 +4,9 @@ import fnmatch
 import math
 from typing import Literal
 
-from transformer_jax.data.batches import BatchSize
+from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.settings import Count, Positive, Rate, Settings, Whole
+from transformer_jax.utils.settings import Count, Positive, Rate, Settings, Whole
 
 USUAL_STEPS = 4000
 MOST_EPOCHS = 20

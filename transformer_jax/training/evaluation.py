@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.data.batches import Batches, peek, stream
+from transformer_jax.data.pipeline.batches import Batches, peek, stream
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
 from transformer_jax.training.step import in_pieces

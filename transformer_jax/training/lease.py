@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import Folder, StorageError
+from transformer_jax.utils.storage import Folder, StorageError
 
 NAME = "lease.json"
 BEAT_SECONDS = 2.0

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import jax
 from jax.sharding import Mesh
 
-from transformer_jax import hardware
-from transformer_jax.data.batches import Batches
+from transformer_jax.data.pipeline.batches import Batches
 from transformer_jax.errors import UserError
+from transformer_jax.hardware.compute import peak_flops
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
@@ -100,7 +100,7 @@ class Loop:
                 cleanup.enter_context(contextlib.closing(ProgressBar(step, self.trainer.steps))),
             )
         self.profiler = cleanup.enter_context(contextlib.ExitStack())
-        peak = (self.config.peak_teraflops or 0) * 1e12 or hardware.peak_flops()
+        peak = (self.config.peak_teraflops or 0) * 1e12 or peak_flops()
         self.meter = Meter(peak and peak * self.mesh.size)
 
     def _train(self, requests: signals.StopRequests) -> int:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from transformer_jax import devices, sharding
+from transformer_jax import sharding
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware import devices
+from transformer_jax.hardware.compute import Compute
 from transformer_jax.models.cost import Work
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training.step import Trainer

@@ -7,8 +7,8 @@ import struct
 import time
 from typing import Any
 
-from transformer_jax.storage import Folder, StorageError, writing
 from transformer_jax.training.run_folder import EVENTS, METRICS, RunFolder
+from transformer_jax.utils.storage import Folder, StorageError, writing
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import optax
 from jaxtyping import Array, Float
 
 from transformer_jax import sharding
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import product
-from transformer_jax.settings import NonNegative, Positive, Rate, Settings, Share, Whole
+from transformer_jax.utils.settings import NonNegative, Positive, Rate, Settings, Share, Whole
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 """The coefficients of Muon's iteration (Jordan et al., 2024), which is run five times."""

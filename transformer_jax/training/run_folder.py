@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import DamagedFileError, Folder
-from transformer_jax.yaml_files import read_yaml
+from transformer_jax.utils.storage import DamagedFileError, Folder
+from transformer_jax.utils.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"

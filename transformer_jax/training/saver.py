@@ -12,10 +12,10 @@ from typing import Any, Self
 from etils import epy
 
 from transformer_jax.errors import UserError
-from transformer_jax.storage import DamagedFileError, StorageError
 from transformer_jax.training import checkpoints, cluster
 from transformer_jax.training.checkpoints import Checkpoint, Progress
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
+from transformer_jax.utils.storage import DamagedFileError, StorageError
 
 with epy.lazy_imports():
     import orbax.checkpoint as ocp

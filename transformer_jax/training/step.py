@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import DEFAULT, Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task

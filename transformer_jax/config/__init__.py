@@ -1,0 +1,1 @@
+"""A run's settings: the schema, presets, overrides, and the defaults for fine-tuning."""

@@ -1,0 +1,55 @@
+"""The settings that follow from `model.pretrained`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformer_jax.errors import UserError
+from transformer_jax.models.config import ModelConfig
+from transformer_jax.tasks.base import find_task
+from transformer_jax.training.optimizer import OptimizerConfig
+from transformer_jax.training.origins import open_origin
+from transformer_jax.utils.settings import flatten
+
+FREE = (
+    *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
+    *("context", "max_context", "train_length"),
+)
+"""The model's settings that the user may still choose."""
+TRAIN_LENGTH = 1024
+"""By default, even for a model that allows more, since a row this long is what a step must hold."""
+MAX_CONTEXT = 4096
+"""How far the context of a model without learned positions may grow, where nothing else says."""
+
+
+def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> dict[str, Any]:
+    """What goes over a preset, whose shape and rates are for training from scratch."""
+    place, task = merged["model.pretrained"], find_task(merged.get("task", "translation")).name
+    sections = open_origin(place, task).settings(task)
+    model = ModelConfig(**sections["model"])
+    if by_user.get("data.tokenizer"):
+        raise UserError(f"{place} brings its own tokenizer. Leave data.tokenizer out.")
+    for name in ModelConfig.model_fields.keys() - set(FREE):
+        if (
+            f"model.{name}" in by_user
+            and model.replace(**{name: by_user[f"model.{name}"]}) != model
+        ):
+            raise UserError(f"{place} has model.{name}={getattr(model, name)}. Leave that out.")
+
+    lora = ModelConfig(lora_rank=merged.get("model.lora_rank") or 0).lora_rank
+    if model.positions == "learned":
+        if by_user.get("model.max_context"):
+            raise UserError(f"{place} has learned its positions. Leave model.max_context out.")
+        model = model.replace(max_context=None)
+    elif model.context > TRAIN_LENGTH and find_task(task).body == "decoder":
+        model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
+    # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
+    rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
+    return flatten(
+        {
+            "model": model.replace(pretrained=place, lora_rank=lora).model_dump(),
+            "decode": sections["decode"],
+            "data": {"prefix": sections["data"].get("prefix", ""), "tokenizer": None},
+            "train": {"epochs": 3, "average": 0},
+            "optimizer": OptimizerConfig(learning_rate=rate, weight_decay=0.01).model_dump(),
+        }
+    )

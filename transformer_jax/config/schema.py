@@ -1,0 +1,209 @@
+"""A whole run's settings: a preset or YAML file, under the user's dotted overrides."""
+
+import functools
+import io
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+from transformer_jax.config import finetuning, presets
+from transformer_jax.data.io import hub
+from transformer_jax.data.io.files import split_places
+from transformer_jax.errors import UserError, suggest
+from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
+from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.sharding import MeshConfig, divisors
+from transformer_jax.tasks.base import Setup, find_task
+from transformer_jax.training.config import TrainConfig
+from transformer_jax.training.optimizer import OptimizerConfig
+from transformer_jax.training.run_folder import check_version
+from transformer_jax.utils.settings import flatten
+from transformer_jax.utils.storage import absolute
+from transformer_jax.utils.yaml_files import MOST_BYTES, read_yaml
+
+Overrides = Mapping[str, Any]
+Source = str | os.PathLike[str]
+
+SPLITS = ("data.train", "data.valid", "data.test")
+MODELS = ("data.tokenizer", "model.pretrained")
+PLACES = (*SPLITS, *MODELS, "data.cache")
+RIVALS = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
+"""Of each pair, the one given last decides."""
+DROPS = {
+    "data.train": ("data.valid", "data.test"),
+    "model.layers": ("model.decoder_layers",),
+    "model.context": ("model.max_context", "model.train_length"),
+}
+"""Giving the key drops what the config underneath says of the others."""
+
+
+class Config(Setup):
+    """All [settings](settings.md) of a run, in sections. `load_config` makes one."""
+
+    precision: Precision = "auto"
+    """The type of the operands of matrix products. `int8` is for predict and evaluate."""
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
+    compute: ComputeConfig = ComputeConfig()
+
+    @pydantic.field_validator("task")
+    @classmethod
+    def _own_name(cls, name: str) -> str:
+        return find_task(name).name
+
+    def suited_to_data(self) -> "Config":
+        return self.replace(task=find_task(self.task).variant(self.data).name)
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump())
+
+    def overridden(self, overrides: Overrides | None) -> "Config":
+        return _build(_overlay(self.flat(), overrides or {}))
+
+    def how_to_compute(self, *, training: bool) -> Compute:
+        return self.compute.resolve(self.precision, self.model.widest, training=training)
+
+    def check_mesh(self, devices: int, *, training: bool) -> None:
+        data, fsdp, tensor = self.mesh.shape(devices)
+        model, size = self.model, self.train.batch_size
+        heads = "model.kv_heads" if model.kv_heads else "model.heads"
+        for axis, parts, what, number in (
+            ("mesh.tensor", tensor, heads, model.groups),
+            ("mesh.tensor", tensor, "model.feed_forward", model.hidden),
+            ("mesh.fsdp", fsdp, "model.width", model.width),
+        ):
+            if number % parts:
+                fitting = divisors(math.gcd(number, devices))
+                raise UserError(
+                    f"{axis}={parts} does not divide {what}={number}. "
+                    f"On {devices} devices {axis} can be {fitting}."
+                )
+        if training and size and size % (data * fsdp):
+            raise UserError(
+                f"The mesh splits a batch {data * fsdp} ways (mesh.data={data}, mesh.fsdp={fsdp}), "
+                f"which does not divide train.batch_size={size}. "
+                f"train.batch_size={size + -size % (data * fsdp)} would fit."
+            )
+
+
+class _Layer(NamedTuple):
+    settings: dict[str, Any]
+    by_user: bool
+    """Otherwise it is a preset, or a config that is already resolved."""
+    resolved: bool = False
+
+
+def load_config(source: Source | Config, overrides: Overrides | None = None) -> Config:
+    """`source` is a YAML file or a preset's name.
+
+    What follows from `model.pretrained` goes over a preset, and under the user's own settings.
+    """
+    layers = (
+        [_Layer(source.flat(), False, True)]
+        if isinstance(source, Config)
+        else _read(os.fspath(source))
+    )
+    layers.append(_Layer(flatten(overrides or {}), by_user=True))
+    merged = _merge(layer.settings for layer in layers)
+    start = merged.get("model.pretrained")
+    if start and not any(
+        x.resolved and x.settings.get("model.pretrained") == start for x in layers
+    ):
+        own = [layer.settings for layer in layers if layer.by_user]
+        preset = _merge(layer.settings for layer in layers if not layer.by_user)
+        preset = {key: value for key, value in preset.items() if not key.startswith("decode.")}
+        merged = _merge([preset, finetuning.derived_settings(merged, _merge(own)), *own])
+    if "model.context" not in merged:
+        merged.setdefault("model.max_context", finetuning.MAX_CONTEXT)
+    return _build(merged)
+
+
+def user_settings(source: Source | Config, overrides: Overrides | None = None) -> dict[str, Any]:
+    """The settings that the user gave, as opposed to those of a preset or a default."""
+    layers = [] if isinstance(source, Config) else _read(os.fspath(source))
+    given = [source.flat()] if isinstance(source, Config) else []
+    given += [layer.settings for layer in layers if layer.by_user or layer.resolved]
+    return _merge([*given, flatten(overrides or {})])
+
+
+def _read(source: str, seen: tuple[str, ...] = ()) -> list[_Layer]:
+    if source in seen:
+        raise UserError(f"{source} extends itself. Remove that `extends` line.")
+    is_file = os.path.isfile(source)
+    try:
+        with open(source, "rb") if is_file else io.BytesIO(presets.text(source).encode()) as file:
+            settings = read_yaml(file.read(MOST_BYTES + 1), source)
+    except OSError as error:
+        raise UserError(f"Could not read {source}: {error}. Check its permissions.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{source} holds no settings. `transformer-jax presets NAME` prints some.")
+    resolved = "format_version" in settings
+    check_version(settings.pop("format_version", 1), source)
+    below = []
+    if base := settings.pop("extends", None):
+        beside = Path(source).parent / str(base)
+        found = is_file and beside.is_file()
+        below = _read(os.path.abspath(beside) if found else str(base), (*seen, source))
+    return [*below, _Layer(flatten(settings), is_file and not resolved, resolved)]
+
+
+def _merge(layers: Iterable[Overrides]) -> dict[str, Any]:
+    return functools.reduce(_overlay, layers, {})
+
+
+def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
+    known, given = Config.names(), flatten(above)
+    sections = {name.partition(".")[0] for name in known if "." in name}
+    merged = dict(below)
+    for key in given.keys() & DROPS.keys():
+        merged = {name: value for name, value in merged.items() if name not in DROPS[key]}
+    for key, value in given.items():
+        if key in sections and value is None:  # a heading with nothing under it
+            continue
+        if key not in known:
+            raise UserError(f"There is no setting {key}. {suggest(key, _near(key, known))}")
+        for pair in RIVALS:
+            if key in pair and value is not None:
+                merged |= dict.fromkeys(pair)
+        merged[key] = _anchored(key, value) if key in PLACES and value else value
+    if asked := _section(given, "decode"):
+        decode = DecodeConfig(**_section(below, "decode")).updated(**asked)
+        merged |= flatten(decode.model_dump(), "decode.")
+    return merged
+
+
+def _near(key: str, known: list[str]) -> list[str]:
+    """The settings worth offering for a wrong one: those of its section, if it names one."""
+    section, _, rest = key.partition(".")
+    same_name = [name for name in known if name.endswith(f".{rest or section}")]
+    return same_name or [name for name in known if name.startswith(f"{section}.")] or known
+
+
+def _anchored(key: str, value: Any) -> str:
+    """A place that means the same from any directory. Two paths stand for `SOURCE,TARGET`."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(absolute, map(str, value)))
+    value = str(value)
+    if key not in SPLITS:
+        return value if key in MODELS and hub.is_name(value) else absolute(value)
+    if value == "synthetic" or value.startswith("tfds:"):
+        return value
+    return ",".join(absolute(place) for place in split_places(value) if place)
+
+
+def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {
+        key.partition(".")[2]: value for key, value in flat.items() if key.startswith(name + ".")
+    }
+
+
+def _build(flat: Mapping[str, Any]) -> Config:
+    sections = {key.partition(".")[0] for key in flat if "." in key}
+    plain: dict[str, Any] = {key: value for key, value in flat.items() if "." not in key}
+    plain |= {name: _section(flat, name) for name in sections}
+    return Config(**plain)

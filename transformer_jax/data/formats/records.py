@@ -1,0 +1,177 @@
+"""Turns the rows of a table into records: tuples of text whose fields have names."""
+
+import collections
+import functools
+import logging
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformer_jax.data.formats import columns, tables
+from transformer_jax.data.formats.column_names import key
+from transformer_jax.data.formats.columns import Choice, Fields
+from transformer_jax.data.formats.conversations import canonical_json
+from transformer_jax.data.formats.tables import MISSING, Record, Table
+from transformer_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+JOINER = "\n\n"
+"""Stands between the texts of columns that fill one field."""
+
+
+@functools.cache
+def record_maker(fields: Fields) -> Callable[[Any], Record]:
+    """Makes a named tuple with these fields from their texts.
+
+    It prints and pickles as a plain tuple, since a run's fingerprints are digests of that form.
+    """
+    named = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
+    plain = {"__repr__": tuple.__repr__, "__reduce__": lambda self: (tuple, (tuple(self),))}
+    return functools.partial(tuple.__new__, type("Record", (named,), {"__slots__": (), **plain}))
+
+
+class RecordReader:
+    """Reads the tables of one split, and reports each different choice of columns once."""
+
+    def __init__(
+        self,
+        fields: Fields,
+        names: list[str] | None,
+        usual_titles: Callable[[], list[str] | None] = lambda: None,
+    ) -> None:
+        """`names` is `data.columns`. `usual_titles` gives the first file's chosen titles."""
+        self.fields, self.names = fields, names
+        self._usual_titles = functools.cache(usual_titles)
+        self._reported: set[str] = set()
+
+    def is_header(self, cells: list[str]) -> bool:
+        return columns.has_names(cells, self.fields)
+
+    def choose(self, table: Table, sample: list[list[Any]]) -> Choice:
+        if self.names:
+            return columns.named_choice(table.name, table.header, self.names)
+        described = columns.describe_columns(table.header, sample)
+        choice = columns.choose(table.name, described, self.fields)
+        if not table.header or self.is_header(table.header) or len(self.fields) == 1:
+            return choice
+        # Names such as `en` and `de` do not say which is the source, so the first file decides.
+        own, usual = titles_of(table, choice), self._usual_titles() or []
+        if sorted(own) == sorted(usual):
+            return [choice[own.index(title)] for title in usual]
+        if any(title in usual and usual.index(title) != n for n, title in enumerate(own)):
+            raise UserError(
+                f"{table.name} has the columns {own}, where the first file of the data has "
+                f"{usual}. Give them the same order, or choose by number with data.columns."
+            )
+        return choice
+
+    def read(self, table: Table) -> Iterator[tuple[int, Record]]:
+        """Each row's number and its record."""
+        if not table.sample:
+            return
+        header, make = table.header, record_maker(self.fields)
+        width = len(header) if header else max(map(len, table.sample))
+        if not (header or self.names) and width < len(self.fields):
+            raise _too_few_cells(table, *next(table.rows), len(self.fields))
+        choice = self.choose(table, table.sample)
+        pick, needed = self._picker(table, choice), max(map(max, choice)) + 1
+        is_first = True
+        for number, cells in table.rows:
+            if len(cells) == width >= needed:
+                pass
+            elif not table.has_objects:
+                if header or not self.names:
+                    tables.check_width(table, number, cells, width)
+                if len(cells) < needed and table.delimiter:
+                    raise _too_few_cells(table, number, cells, needed)
+                cells = cells + [""] * (needed - len(cells))
+            elif len(cells) > width:  # This object has a new key, which may be a part of a field.
+                choice = self.choose(table, [*table.sample, cells])
+                pick, width = self._picker(table, choice), len(cells)
+            else:
+                cells = cells + [MISSING] * (width - len(cells))
+            if cells == header and not table.has_objects:  # Files were joined with their headers.
+                continue
+            try:
+                record = make(pick(cells))
+            except _BadCell as error:
+                raise UserError(f"{table.where(number)}{error}") from None
+            if is_first:
+                self._report(table, choice, record)
+                is_first = False
+            yield number, record
+
+    def _picker(self, table: Table, choice: Choice) -> Callable[[list[Any]], Any]:
+        """A function from a row's cells to the texts of its record."""
+        titles = table.header or []
+        if self.fields == columns.CONVERSATIONS:
+            system = [n for n, title in enumerate(titles) if key(title) == "system"]
+            return functools.partial(_conversation, titles, choice[0][0], system)
+        if not table.has_objects and len(choice) > 1 and all(len(own) == 1 for own in choice):
+            return operator.itemgetter(*(own[0] for own in choice))
+        return lambda cells: [_field(cells, own, titles) for own in choice]
+
+    def _report(self, table: Table, choice: Choice, example: Record) -> None:
+        width = len(table.header or table.sample[0])
+        names = [repr(title) for title in table.header] if table.header else None
+
+        def name(index: int) -> str:
+            return names[index] if names else f"column {index}"
+
+        parts = zip(self.fields, choice, strict=True)
+        used = ", ".join(f"{field} from {' + '.join(map(name, own))}" for field, own in parts)
+        unused = [name(n) for n in range(width) if not any(n in own for own in choice)]
+        summary = f"{used}; not used: {', '.join(unused)}" if unused else used
+        if summary not in self._reported:
+            self._reported.add(summary)
+            shown = " -> ".join(repr(text[:70] + "..." * (len(text) > 70)) for text in example)
+            log.info("%s: %s. For example: %s", table.name, summary, shown)
+
+
+def titles_of(table: Table, choice: Choice) -> list[str]:
+    return [key(table.header[own[0]]) for own in choice] if table.header else []
+
+
+class _BadCell(Exception):
+    """Its message follows the name of the row."""
+
+
+def _field(cells: list[Any], indices: list[int], titles: list[str]) -> str:
+    if len(indices) == 1 and cells[indices[0]] is not MISSING:
+        return _text(cells, indices[0], titles)
+    if all(cells[index] is MISSING for index in indices):
+        raise _BadCell(f": there is no {titles[indices[0]]!r}. Give every row the same keys.")
+    return JOINER.join(text for n in indices if (text := _text(cells, n, titles)).strip())
+
+
+def _text(cells: list[Any], index: int, titles: list[str]) -> str:
+    value = cells[index]
+    if isinstance(value, str) and value.isascii():
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict):
+        raise _BadCell(f": {titles[index]!r} is not text. Name a key that is, with data.columns.")
+    try:
+        return (value if isinstance(value, bytes) else str(value).encode()).decode()
+    except UnicodeError:
+        raise _BadCell(f": {titles[index]!r} holds half of a character. Mend that row.") from None
+
+
+def _conversation(titles: list[str], index: int, system: list[int], cells: list[Any]) -> list[str]:
+    if cells[index] is MISSING:
+        raise _BadCell(f": there is no {titles[index]!r}. Give every row the same keys.")
+    try:
+        text = canonical_json(cells[index], "", "".join(_text(cells, n, titles) for n in system))
+    except UserError as error:
+        raise _BadCell(str(error)) from None
+    return [_text([text], 0, titles[index:] or ["messages"])]
+
+
+def _too_few_cells(table: Table, number: int, cells: list[str], needed: int) -> UserError:
+    return UserError(
+        f"{table.where(number)}: {len(cells)} column(s), where {needed} are needed. Separate the "
+        "columns with tabs (or commas, in a .csv file), or give two aligned files as SOURCE,TARGET."
+    )

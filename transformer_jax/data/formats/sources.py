@@ -1,0 +1,315 @@
+"""Turns a `data.*` setting into shards, each a stream of records."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.formats import columns, fasta, synthetic, tables, tfds
+from transformer_jax.data.formats.column_names import match_names
+from transformer_jax.data.formats.columns import CONVERSATIONS as CONVERSATIONS
+from transformer_jax.data.formats.columns import DOCUMENTS as DOCUMENTS
+from transformer_jax.data.formats.columns import PAIRS as PAIRS
+from transformer_jax.data.formats.columns import Fields, parse_columns
+from transformer_jax.data.formats.contents import Content
+from transformer_jax.data.formats.records import RecordReader, record_maker, titles_of
+from transformer_jax.data.formats.tables import TABLE_SUFFIXES, Record, Table
+from transformer_jax.data.io import files, splits
+from transformer_jax.data.io.files import File
+from transformer_jax.errors import UserError, redact
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+VERSION = 2
+"""A part of each stamp. Raise it when the same file gives other records."""
+PIECE = 2**16
+"""Running text is read in pieces of about this many characters, which end with a line."""
+LONGEST_PIECE = 2**20
+"""A line with more characters than this comes in several pieces."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    stamp: str
+    """Changes whenever the records do, and is known without reading them."""
+    read: Callable[[], Iterable[Record]]
+    running: bool = False
+    """The records are the pieces of one document."""
+
+    def usable(self, record: Record) -> bool:
+        return self.running or is_complete(record)
+
+    def records(self) -> Iterator[Record]:
+        return filter(self.usable, self.read())
+
+
+class Located(NamedTuple):
+    """A record with the row that it is from, for messages."""
+
+    record: Record
+    table: Table
+    number: int
+
+    @property
+    def where(self) -> str:
+        return self.table.where(self.number)
+
+
+def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Shard]:
+    """`fields` names the texts of a record, such as PAIRS or DOCUMENTS."""
+    fields = tuple(fields)
+    names = parse_columns(config.columns, fields)
+    if spec == "synthetic":
+        read = functools.partial(synthetic.records, config.vocabulary, len(fields))
+        return [Shard(files.digest(spec, config.vocabulary, fields), read, len(fields) == 1)]
+    if spec.startswith("tfds:"):
+        names, parts = tfds.parts(spec, names, fields)
+        reader = RecordReader(fields, names)
+        return [_table_shard(files.digest(VERSION, own), table, reader) for own, table in parts]
+
+    groups = _file_groups(spec, config, fields)
+    how = VERSION, config.encoding, names, fields
+    if fields == PAIRS and len(groups) > 1 and not all(_is_table(g[0]) for g in groups):
+        return [
+            Shard(
+                files.digest(source.stamp, target.stamp, how),
+                functools.partial(_aligned, source, target, config.encoding),
+            )
+            for source, target in _side_by_side(spec, groups)
+        ]
+    reader = _reader(groups[0][0], config, fields)
+    # The first file decides the order of columns whose names do not.
+    first = groups[0][0].stamp if len(fields) > 1 and not names else None
+    return [
+        _file_shard(file, files.digest(file.stamp, first, how), config.encoding, reader)
+        for group in groups
+        for file in group
+    ]
+
+
+def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Record]:
+    """Reads a whole split into memory.
+
+    `spec` is the value of `data.train`, `data.valid` or `data.test`, and `fields` names the texts
+    of a record, such as `("text", "label")`. Each record is a named tuple of strings with those
+    fields. A field is filled from the column of its name, unless `data.columns` chooses another.
+    Rows with an empty field are skipped and counted. A text file of running text is one record.
+    """
+    records: list[Record] = []
+    count = 0
+    for shard in open_shards(spec, config, fields):
+        found = shard.read()
+        if shard.running:
+            found = [record_maker(DOCUMENTS)(["".join(text for (text,) in found)])]
+        for record in found:
+            count += 1
+            if is_complete(record):
+                records.append(record)
+    report_size(spec, len(records), count - len(records))
+    return records
+
+
+def read_located(spec: str, config: DataConfig, fields: Fields) -> list[Located]:
+    """As `read_all`, for tables, and with the row of each record."""
+    if spec.startswith("tfds:"):
+        names, parts = tfds.parts(spec, parse_columns(config.columns, fields), fields)
+        return locate(spec, (table() for _, table in parts), RecordReader(fields, names))
+    found = splits.data_files(spec, config)
+    reader = _reader(found[0], config, fields)
+    return locate(spec, (_open(file, config.encoding, reader) for file in found), reader)
+
+
+def locate(spec: str, opened: Iterable[Table], reader: RecordReader) -> list[Located]:
+    """The complete records of a split's tables."""
+    rows = [Located(record, table, n) for table in opened for n, record in reader.read(table)]
+    complete = [row for row in rows if is_complete(row.record)]
+    report_size(spec, len(complete), len(rows) - len(complete))
+    return complete
+
+
+def first_columns(spec: str, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
+    """The columns of the first file, from which a task tells which kind of record it is given."""
+    return _columns_of(_first_file(spec, config), config, *kinds)
+
+
+def _columns_of(file: File, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
+    names = config.columns.split(",") if config.columns else None
+    table = tables.open_table(
+        file, config.encoding, names, lambda row: any(columns.has_names(row, x) for x in kinds)
+    )
+    return columns.describe_columns(table.header, table.sample)
+
+
+def holds_pairs(config: DataConfig) -> bool:
+    """Whether the training data has prompts and answers, and not documents."""
+    if config.columns:
+        return "," in config.columns
+    found = _training_columns(config)
+    header = [column.title or "" for column in found]
+    is_text = any(title.strip().lower() == "text" for title in header)
+    return columns.has_names(header, PAIRS) and not (is_text or _has_turns(found, None))
+
+
+def holds_conversations(config: DataConfig) -> bool:
+    """Whether the training data has `messages`, or ShareGPT's `conversations`."""
+    if config.columns and ("," in config.columns or "+" in config.columns):
+        return False
+    return _has_turns(_training_columns(config), config.columns)
+
+
+def _has_turns(found: list[columns.Column], name: str | None) -> bool:
+    """Whether the column of this name, or else of a usual one, holds lists of turns."""
+    header = [column.title or "" for column in found]
+    if name and any(header):
+        index: int | None = columns.named_choice("data.train", header, [name])[0][0]
+    else:
+        (index,) = match_names(header, CONVERSATIONS)
+    if index is None:
+        return False
+    is_json = any(str(value).lstrip().startswith("[{") for value in found[index].values[:5])
+    return found[index].content is Content.NESTED or is_json
+
+
+def report_size(spec: str, usable: int, skipped: int) -> None:
+    name = redact(spec)
+    if not usable:
+        detail = f": all {skipped:,} example(s) have an empty part" if skipped else ""
+        raise UserError(f"{name} is empty{detail}. Give a file that has text in it.")
+    log.info("%s: %s record(s) used, %s skipped.", name, f"{usable:,}", f"{skipped:,}")
+    if skipped:
+        log.warning("Skipped %s example(s) with an empty side or text.", f"{skipped:,}")
+
+
+def gather(items: Iterable[T], enough: int, measure: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items, each as short as it can be and still measure `enough`."""
+    run: list[T] = []
+    size = 0
+    for item in items:
+        run.append(item)
+        size += measure(item)
+        if size >= enough:
+            yield run
+            run, size = [], 0
+    if size:
+        yield run
+
+
+def is_complete(record: Record) -> bool:
+    return all(map(str.strip, record))
+
+
+def _is_table(file: File) -> bool:
+    return file.suffix in TABLE_SUFFIXES
+
+
+def _file_groups(spec: str, config: DataConfig, fields: Fields) -> list[list[File]]:
+    """Among documents in plain text, a README is one more."""
+    return splits.file_groups(spec, config, lambda file: fields != DOCUMENTS or _is_table(file))
+
+
+def _first_file(spec: str, config: DataConfig) -> File:
+    return splits.file_groups(spec, config, _is_table, quiet=True)[0][0]
+
+
+def _training_columns(config: DataConfig) -> list[columns.Column]:
+    """Those of the first training file, if that is a table."""
+    spec = config.train
+    if not (spec and splits.is_path(spec) and _is_table(file := _first_file(spec, config))):
+        return []
+    return _columns_of(file, config, PAIRS, DOCUMENTS, CONVERSATIONS)
+
+
+def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
+    def usual_titles() -> list[str]:
+        """Of the first training file, so that all splits agree, or else of this split's first."""
+        alone = RecordReader(fields, None)
+
+        def titles(file: File) -> list[str]:
+            table = _open(file, config.encoding, alone)
+            return titles_of(table, alone.choose(table, table.sample))
+
+        for find in (lambda: _first_file(config.training_place, config), lambda: first):
+            with contextlib.suppress(UserError):  # The training data may be gone, or no table.
+                if found := titles(find()):
+                    return found
+        return []
+
+    return RecordReader(fields, parse_columns(config.columns, fields), usual_titles)
+
+
+def _open(file: File, encoding: str, reader: RecordReader) -> Table:
+    return tables.open_table(file, encoding, reader.names, reader.is_header)
+
+
+def _table_shard(stamp: str, table: Callable[[], Table], reader: RecordReader) -> Shard:
+    return Shard(stamp, lambda: map(operator.itemgetter(1), reader.read(table())))
+
+
+def _file_shard(file: File, stamp: str, encoding: str, reader: RecordReader) -> Shard:
+    table, make = functools.partial(_open, file, encoding, reader), record_maker(DOCUMENTS)
+    if reader.fields != DOCUMENTS:
+        return _table_shard(stamp, table, reader)
+    if file.suffix in fasta.SUFFIXES:
+        return Shard(stamp, lambda: (make([str(x)]) for x in fasta.read(file, encoding)))
+    if _is_table(file) and (file.suffix != ".tsv" or reader.names or table().header):
+        return _table_shard(stamp, table, reader)
+
+    def pieces() -> Iterator[Record]:
+        return (
+            make(["".join(run)]) for run in gather(file.lines(encoding, LONGEST_PIECE), PIECE, len)
+        )
+
+    return Shard(stamp, pieces, running=True)
+
+
+def _side_by_side(spec: str, groups: list[list[File]]) -> Iterator[tuple[File, File]]:
+    if len(groups) > 2 or len(groups[0]) != len(groups[1]):
+        raise UserError(
+            f"{spec} gives {' and '.join(str(len(group)) for group in groups)} "
+            "files. Aligned data is SOURCE,TARGET with as many files on each side; either may be "
+            "a glob."
+        )
+    return zip(*groups, strict=True)
+
+
+def _aligned(source: File, target: File, encoding: str) -> Iterator[Record]:
+    _refuse_tables(source, target, encoding)
+    make = record_maker(PAIRS)
+    sides = [files.without_line_feeds(file.lines(encoding)) for file in (source, target)]
+    for count, pair in enumerate(itertools.zip_longest(*sides)):
+        if None not in pair:
+            yield make(pair)
+            continue
+        rest = [
+            [] if line is None else [line.strip(), *map(str.strip, side)]
+            for line, side in zip(pair, sides, strict=True)
+        ]
+        if any(rest[0] + rest[1]):  # Blank lines at the very end do no harm.
+            raise UserError(
+                f"{source.name} has {count + len(rest[0])} lines and {target.name} has "
+                f"{count + len(rest[1])}. Aligned files need one translation for each line."
+            )
+        return
+
+
+def _refuse_tables(source: File, target: File, encoding: str) -> None:
+    def has_columns(file: File) -> bool:
+        if _is_table(file) and file.suffix != ".tsv":
+            return True
+        top = [line.strip() for line in itertools.islice(file.lines(encoding), 20)]
+        return any(top) and all("\t" in line for line in top if line)
+
+    if any(map(_is_table, filter(has_columns, (source, target)))) or (
+        has_columns(source) and has_columns(target)
+    ):
+        raise UserError(
+            f"{source.name} and {target.name} look like tables, and SOURCE,TARGET is for aligned "
+            "files with one text a line. To read both as tables, name their folder or a glob, or "
+            "end their names in .tsv."
+        )

@@ -1,0 +1,1 @@
+"""Finds and opens files: local, in archives, in buckets and on the web."""

@@ -1,0 +1,95 @@
+"""Which of the files that a setting names are its data."""
+
+import contextlib
+import logging
+import posixpath
+import re
+from collections.abc import Callable
+
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.io import files
+from transformer_jax.data.io.downloads import is_url
+from transformer_jax.data.io.files import File
+from transformer_jax.errors import UserError
+from transformer_jax.utils.storage import absolute
+
+log = logging.getLogger(__name__)
+
+DOCUMENTATION = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|citation|_about)(\.(md|txt|rst|cff))?"
+    r"|source\.md|dataset_infos?\.json"
+)
+SPLIT_NAME = re.compile(r"(?<![a-z])((?P<train>train(ing)?)|test|dev|val(id(ation)?)?)(?![a-z])")
+
+
+def is_path(spec: str) -> bool:
+    """Whether a setting names files, and not a data set that is generated or prepared."""
+    return spec != "synthetic" and not spec.startswith("tfds:")
+
+
+def file_groups(
+    spec: str,
+    config: DataConfig,
+    is_data: Callable[[File], bool] = lambda _: True,
+    *,
+    quiet: bool = False,
+) -> list[list[File]]:
+    """The files of each comma-separated place. The training data has none that are held out.
+
+    A README or licence is left out where all the files beside it are data by `is_data`.
+    """
+    found = [files.find(place) for place in files.split_places(spec)]
+    groups = [_without_documentation(group, is_data) for group in found]
+    groups = _without_held_out(groups, config) if spec == config.train else groups
+    if quiet:
+        return groups
+    kept = {file.name for group in groups for file in group}
+    if left_out := [file.name for group in found for file in group if file.name not in kept]:
+        message = "Left out %d file(s) that describe the data or belong to another split: %s%s."
+        names = ", ".join(map(repr, left_out[:3]))
+        log.warning(message, len(left_out), names, " and more" * (len(left_out) > 3))
+    if spec == config.train and spec in (config.valid, config.test):
+        log.warning("data.train is also named for scoring, so those scores are of trained data.")
+    return groups
+
+
+def data_files(spec: str, config: DataConfig) -> list[File]:
+    return [file for group in file_groups(spec, config) for file in group]
+
+
+def _without_held_out(groups: list[list[File]], config: DataConfig) -> list[list[File]]:
+    """The groups of training files, less those of the other splits and of the token cache."""
+    training = config.training_place
+    for setting, spec in (("data.valid", config.valid), ("data.test", config.test)):
+        if spec and spec != config.train and is_path(spec):
+            held_out = set()
+            with contextlib.suppress(UserError):  # Reading that split reports its own faults.
+                # An address is one file, so it need not be downloaded to tell that it is another.
+                places = [p for p in files.split_places(spec) if not is_url(p) or p in training]
+                held_out = {file.identity for place in places for file in files.find(place)}
+            kept = [[file for file in group if file.identity not in held_out] for group in groups]
+            if not all(kept):
+                raise UserError(
+                    f"data.train={training} names only files that "
+                    f"{setting} has too. Give each split files of its own."
+                )
+            groups = kept
+    cache = f"{absolute(config.cache)}/" if config.cache else None
+    return [
+        _named_for_training([f for f in group if not (cache and f.name.startswith(cache))] or group)
+        for group in groups
+    ]
+
+
+def _named_for_training(group: list[File]) -> list[File]:
+    """Where each file is named for a split, as in a published data set, those named `train`."""
+    root = posixpath.commonpath(["/" + file.path.lstrip("/") for file in group])
+    names = [file.path.lstrip("/")[len(root) - 1 :] for file in group]
+    found = [SPLIT_NAME.search(name.lower()) for name in names]
+    kept = [file for file, split in zip(group, found, strict=True) if split and split["train"]]
+    return kept if kept and all(found) else group
+
+
+def _without_documentation(group: list[File], is_data: Callable[[File], bool]) -> list[File]:
+    kept = [file for file in group if not DOCUMENTATION.fullmatch(file.name.rpartition("/")[2])]
+    return kept if 0 < len(kept) < len(group) and all(map(is_data, kept)) else group

@@ -1,0 +1,1 @@
+"""Turns records into batches: holding out, tokenising, caching and packing."""

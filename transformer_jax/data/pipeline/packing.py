@@ -1,0 +1,94 @@
+"""Arranges examples into rows of a few fixed lengths, from their lengths alone."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Int
+
+from transformer_jax.data.pipeline.store import Numbers
+
+Lengths = Int[np.ndarray, "examples sides"]
+MOST_SHAPES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Rows of one shape. Row r holds the examples members[edges[r] : edges[r + 1]]."""
+
+    widths: tuple[int, ...]
+    members: Numbers
+    edges: Numbers
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+
+def padded(lengths: Lengths, context: int) -> list[Bucket]:
+    """One example a row, in the few lengths that need the least padding."""
+    longest = lengths.max(axis=1)
+    bucket_of = np.searchsorted(_best_limits(longest), longest)
+    return [
+        Bucket(_widths(lengths[members], context), members, np.arange(len(members) + 1))
+        for members in (np.flatnonzero(bucket_of == index) for index in np.unique(bucket_of))
+    ]
+
+
+def packed(lengths: Lengths, context: int) -> list[Bucket]:
+    """Several examples a row. Rows stay short, as attention costs the square of their length."""
+    longest = lengths.max(axis=1)
+    usual = int(max(3 * longest.mean(), np.quantile(longest, 0.99)))
+    # Rare long examples get a shape of their own, rather than lengthen every row.
+    groups = [longest <= usual, longest > usual] if longest.max() > 2 * usual else [longest > 0]
+    buckets = []
+    for members in map(np.flatnonzero, groups):
+        own = lengths[members]
+        widths = _widths(np.maximum(own.max(axis=0), 3 * own.mean(axis=0))[None], context)
+        rows = _assign(own, np.array(widths))
+        edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+        buckets.append(Bucket(widths, members[np.argsort(rows, kind="stable")], edges))
+    return buckets
+
+
+def _widths(lengths: np.ndarray, context: int) -> tuple[int, ...]:
+    return tuple(min(int(-(-longest // 8) * 8), context) for longest in lengths.max(axis=0))
+
+
+def _best_limits(longest: Numbers) -> list[int]:
+    step = 8 * max(int(longest.max()) // 512, 1)
+    limits = np.unique(-(-longest // step) * step).tolist()
+    fit = np.cumsum(np.bincount(np.searchsorted(limits, longest))).tolist()
+
+    @functools.cache
+    def best(last: int, shapes: int) -> tuple[int, list[int]]:
+        """The fewest padded tokens for the examples up to limits[last], and the limits used."""
+        options = [(fit[last] * limits[last], [limits[last]])]
+        for before in range(last if shapes > 1 else 0):
+            cost, used = best(before, shapes - 1)
+            options.append((cost + (fit[last] - fit[before]) * limits[last], [*used, limits[last]]))
+        return min(options)
+
+    return best(len(limits) - 1, MOST_SHAPES)[1]
+
+
+def _assign(lengths: Lengths, widths: Numbers) -> Numbers:
+    """Each example's row.
+
+    Examples are dealt like cards, longest first and each round's longest to the emptiest row, so
+    rows fill evenly. Those that do not fit are dealt again, to new rows.
+    """
+    rows = np.empty(len(lengths), np.int64)
+    waiting = np.argsort(-(lengths / widths.astype(np.float32)).max(axis=1), kind="stable")
+    first = 0
+    while len(waiting):
+        count = min(int(np.max(lengths[waiting].sum(axis=0) / widths) * 1.06) + 1, len(waiting))
+        used, left = np.zeros((count, len(widths)), np.int32), []
+        for start in range(0, len(waiting), count):
+            hand = waiting[start : start + count]
+            places = np.argsort((used / widths).max(axis=1), kind="stable")[: len(hand)]
+            fits = np.all(used[places] + lengths[hand] <= widths, axis=1)
+            used[places[fits]] += lengths[hand[fits]]
+            rows[hand[fits]] = first + places[fits]
+            left.append(hand[~fits])
+        waiting, first = np.concatenate(left), first + count
+    return rows

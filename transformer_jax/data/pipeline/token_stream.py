@@ -1,0 +1,91 @@
+"""Turns records into a stream of ids, in bounded memory however long a text is."""
+
+import array
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import regex
+from jaxtyping import Int
+
+from transformer_jax.data.formats.tables import Record
+from transformer_jax.data.io.files import digest
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+
+PIECE_CHARACTERS = 2**16
+LONG_TEXT = 4 * PIECE_CHARACTERS
+"""A longer text is tokenised in pieces, as a tokenizer needs many bytes for each character."""
+PIECES_AT_ONCE = 8
+LAST_BOUNDARY = regex.compile(r"(?r)(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
+"""Finds the last position that no token spans: between two words, or at the start of a line."""
+
+
+class Encoded(NamedTuple):
+    tokens: Int[np.ndarray, "tokens"]
+    lengths: Int[np.ndarray, "records fields"]
+
+
+def storage_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+
+
+class RecordEncoder:
+    """Gives each text of a record its ids, and then the end token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever the ids of a record would."""
+        tokenizer = self.tokenizer
+        return digest(tokenizer.description, tokenizer.end, tokenizer.reads_special_tokens)
+
+    def __call__(self, records: Sequence[Record]) -> Encoded:
+        tokenizer, dtype = self.tokenizer, storage_type(self.tokenizer)
+        texts = [text for record in records for text in record]
+        short = iter(tokenizer.encode_batch(text for text in texts if len(text) <= LONG_TEXT))
+        tokens, ends = array.array(dtype.char), [0]
+        for text in texts:
+            if len(text) <= LONG_TEXT:
+                tokens.fromlist(next(short))
+            else:
+                for ids in encode_document(tokenizer, [text]):
+                    tokens.fromlist(ids)
+            tokens.append(tokenizer.end)
+            ends.append(len(tokens))
+        return Encoded(np.frombuffer(tokens, dtype), np.diff(ends).reshape(len(records), -1))
+
+
+def pieces(texts: Iterable[str]) -> Iterator[str]:
+    """The joined texts, cut again into pieces of a bounded size, between tokens where possible."""
+    rest = ""
+    for text in texts:
+        text, start = rest + text, 0
+        while len(text) - start > PIECE_CHARACTERS:
+            limit = start + PIECE_CHARACTERS
+            boundary = LAST_BOUNDARY.search(text, start + 1, limit)
+            stop = boundary.start() if boundary else limit
+            yield text[start:stop]
+            start = stop
+        rest = text[start:]
+    if rest:
+        yield rest
+
+
+def encode_document(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
+    """The ids of the joined texts, piece by piece.
+
+    Many tokenizers add a space at the start of a text. So a later piece is encoded after a lead-in,
+    whose ids are then dropped.
+    """
+    numbered = enumerate(pieces(texts))
+    while group := list(itertools.islice(numbered, PIECES_AT_ONCE)):
+        lead_ins = ["" if i == 0 else "a" if piece[0] == " " else "\n" for i, piece in group]
+        joined = (lead_in + piece for lead_in, (_, piece) in zip(lead_ins, group, strict=True))
+        for (_, piece), dropped, ids in zip(
+            group, tokenizer.encode_batch(lead_ins), tokenizer.encode_batch(joined), strict=True
+        ):
+            stayed_apart = ids[: len(dropped)] == dropped
+            yield ids[len(dropped) :] if stayed_apart else tokenizer.encode(piece)

@@ -1,0 +1,53 @@
+"""Where each token stands in its text. The tokenizers library 1.x does not tell."""
+
+import functools
+import unicodedata
+from collections.abc import Sequence
+
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+
+Span = tuple[int, int]
+
+
+@functools.cache
+def _fold(character: str) -> str:
+    """What is left of a character under any tokenizer's normalising: no case, accent or space."""
+    parts = unicodedata.normalize("NFKD", character.casefold()).casefold()
+    return "".join(part for part in parts if unicodedata.category(part)[0] not in "MZC")
+
+
+@functools.lru_cache(maxsize=2**17)
+def _surface(tokenizer: Tokenizer, token: int) -> str | None:
+    """A token's folded text, or None for an unknown word or a part of a character."""
+    piece = tokenizer.decode([token])
+    if token in tokenizer.special.values() or "\ufffd" in piece:
+        return None
+    return "".join(map(_fold, piece.removeprefix("##") or piece))
+
+
+def token_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Span]:
+    """Matches the tokens against the text in turn. A run of unreadable ones shares the gap."""
+    folded = "".join(map(_fold, text))
+    owner = [index for index, character in enumerate(text) for _ in _fold(character)]
+
+    def span(first: int, stop: int) -> Span:
+        start = owner[first] if first < len(owner) else len(text)
+        end = owner[stop - 1] + 1 if stop > first else start
+        while start < end < len(text) and unicodedata.category(text[end])[0] == "M":
+            end += 1
+        return start, end
+
+    spans: list[Span] = []
+    place = unread = 0
+    for token in ids:
+        piece = _surface(tokenizer, token)
+        found = folded.find(piece, place, place + len(piece) + 200 * unread) if piece else place
+        if unread and piece and found == place:  # The gap is rarely empty, so look further first.
+            further = folded.find(piece, place + 1, place + len(piece) + 1)
+            found = max(found, further)
+        if piece is None or found < 0 or (unread and not piece):
+            unread += 1
+            continue
+        spans += [span(place, found)] * unread + [span(found, found + len(piece))]
+        place, unread = found + len(piece), 0
+    return spans + [span(place, len(folded))] * unread

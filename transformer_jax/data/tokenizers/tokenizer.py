@@ -1,0 +1,219 @@
+"""Text to ids and back, the same under tokenizers 0.23 and 1.x."""
+
+import copy
+import functools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from transformer_jax.data.tokenizers import tokenizer_files
+from transformer_jax.data.tokenizers.bpe import WORDS, special_token
+from transformer_jax.errors import UserError
+
+USUAL_NAMES = {
+    "eos_token": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[SEP]", "[EOS]"),
+    "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[CLS]", "[BOS]"),
+    "mask_token": ("<mask>", "[MASK]"),
+    "pad_token": ("<pad>", "[PAD]"),
+}
+JOINED = (" .", " ?", " !", " ,", " n't", " 'm", " 's", " 've", " 're")
+"""What loses its space where a tokenizer's config asks for `clean_up_tokenization_spaces`."""
+
+
+class Frame(NamedTuple):
+    """The special tokens that go around a text, or around and between two."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int
+
+    def __call__(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The ids, and the token types."""
+        first = [*self.before, *texts[0], *(self.between if texts[1:] else self.after)]
+        second = [*texts[1], *self.after] if texts[1:] else []
+        return first + second, [0] * len(first) + [self.second_type] * len(second)
+
+
+class Tokenizer:
+    """Adds no token unasked. Text that spells a special token stays text, until `as_published`."""
+
+    def __init__(self, description: str, settings: Mapping[str, Any] | None = None) -> None:
+        """From the text of a `tokenizer.json` and the settings of a `tokenizer_config.json`.
+
+        A tokenizer without an end token gets one.
+        """
+        self.settings = dict(settings or {})
+        self._spec = json.loads(description) | {"padding": None, "truncation": None}
+        self._spec.setdefault("added_tokens", [])
+        self._compile()
+        end = self.role("eos_token")
+        self.end = self._add("</s>") if end is None else end
+        starts = self.role("decoder_start_token"), self.role("bos_token"), self.end
+        self.start = next(token for token in starts if token is not None)
+
+    @classmethod
+    def load(cls, place: str) -> "Tokenizer":
+        """From a `tokenizer.json`, a folder that has a tokenizer, or a model's name on the hub."""
+        try:
+            return cls(*tokenizer_files.read(place))
+        except UserError:
+            raise
+        except Exception as error:  # tokenizers 0.23 raises the bare class.
+            raise UserError(f"{place} is not a valid tokenizer.json: {error}") from None
+
+    def with_settings(self, **changes: Any) -> "Tokenizer":
+        """A copy with other entries in its `tokenizer_config.json`."""
+        changed = copy.copy(self)
+        changed.settings = self.settings | changes
+        return changed
+
+    def as_published(self) -> "Tokenizer":
+        """The tokenizer that gives transformers' ids, unless we learned its vocabulary."""
+        splitting = self._spec.get("pre_tokenizer") or {}
+        if splitting.get("pattern") == {"Regex": WORDS}:
+            return self
+        published = self.with_settings(**{"split_special_tokens": False} | self.settings)
+        steps = splitting.get("pretokenizers", [])
+        is_gpt2 = self.settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+        if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
+            # That class of transformers 5 splits as GPT-2 does, whatever the file says.
+            published._spec = self._spec | {"pre_tokenizer": steps[1]}
+            published._compile()
+        return published
+
+    @property
+    def reads_special_tokens(self) -> bool:
+        """Whether text that spells a special token becomes that token."""
+        return not self.settings.get("split_special_tokens", True)
+
+    @property
+    def unknown(self) -> int | None:
+        """The id for what the vocabulary cannot spell. None if it can spell anything."""
+        model = self._spec["model"]
+        if model.get("byte_fallback"):
+            return None
+        name = model.get("unk_token")
+        return self._engine.token_to_id(name) if name else model.get("unk_id")  # type: ignore[no-any-return]
+
+    @property
+    def can_gain_characters(self) -> bool:
+        """Whether it is a unigram vocabulary without bytes, such as T5's."""
+        model = self._spec["model"]
+        is_unigram = isinstance(model.get("vocab"), list)
+        return is_unigram and len(model["vocab"]) == self.size and self.unknown is not None
+
+    def with_characters(self, characters: Sequence[str]) -> "Tokenizer":
+        """A copy with a token for each character. Text that it could spell keeps its ids."""
+        model = self._spec["model"]
+        rarest = min(score for _, score in model["vocab"])
+        pieces = [*model["vocab"], *([character, rarest] for character in characters)]
+        return Tokenizer(
+            json.dumps(self._spec | {"model": model | {"vocab": pieces}}), self.settings
+        )
+
+    def files(self) -> dict[str, str]:
+        settings = json.dumps(self.settings, ensure_ascii=False, indent=1)
+        return {"tokenizer.json": self.description, "tokenizer_config.json": settings}
+
+    def role(self, name: str) -> int | None:
+        """The id of, say, the `mask_token`: as the settings name it, or else by its usual names."""
+        if self.settings.get(name):
+            return self._engine.token_to_id(self.settings[name])  # type: ignore[no-any-return]
+        return next((self.special[n] for n in USUAL_NAMES.get(name, ()) if n in self.special), None)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        if self.reads_special_tokens:
+            return self.encode_marked_batch(texts)
+        return [item.ids for item in self._engine.encode_batch(list(texts), **self._options)]
+
+    def encode_marked(self, text: str) -> list[int]:
+        """The ids of a text in which special tokens are meant as such."""
+        return self.encode_marked_batch([text])[0]
+
+    def encode_marked_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        encoded = self._marking_engine.encode_batch(list(texts), add_special_tokens=False)
+        return [item.ids for item in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens. A model may have more ids than there are tokens."""
+        known = [int(i) for i in ids if i < self.size]
+        text = str(self._engine.decode(known, skip_special_tokens=True))
+        if self.tidies:
+            text = text.replace(" ' ", "'")
+            for ending in JOINED:
+                text = text.replace(ending, ending[1:])
+        return text
+
+    @property
+    def tidies(self) -> bool:
+        model = self._spec["model"]
+        return bool(self.settings.get("clean_up_tokenization_spaces")) and "merges" not in model
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._engine.id_to_token(int(i)) or "" for i in ids]
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        """Found by watching the tokenizer's own post-processor frame two short texts."""
+        (text,), engine = self.encode_batch(["a"]), self._marking_engine
+        single, pair = engine.encode("a").ids, engine.encode_batch([("a", "a")])[0]
+        first = next(i for i in range(len(single)) if single[i : i + len(text)] == text)
+        before, after = single[:first], single[first + len(text) :]
+        second = len(pair.ids) - len(after) - len(text)
+        return Frame(before, pair.ids[first + len(text) : second], after, pair.type_ids[second])
+
+    def framed(self, before: Sequence[int], after: Sequence[int]) -> "Tokenizer":
+        """A copy whose frame is the given one."""
+
+        def parts(kind: str, names: Iterable[str], second: bool = False) -> list[Any]:
+            return [{kind: {"id": name, "type_id": int(second)}} for name in names]
+
+        opening, closing = self.pieces(before), self.pieces(after)
+        single = (
+            parts("SpecialToken", opening) + parts("Sequence", "A") + parts("SpecialToken", closing)
+        )
+        processor = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": single + parts("Sequence", "B", True) + parts("SpecialToken", closing, True),
+            "special_tokens": {
+                name: {"id": name, "ids": [token], "tokens": [name]}
+                for name, token in zip(opening + closing, [*before, *after], strict=True)
+            },
+        }
+        return Tokenizer(json.dumps(self._spec | {"post_processor": processor}), self.settings)
+
+    def for_encoders(self) -> "Tokenizer":
+        """This tokenizer, with a frame and a mask token where it lacks them."""
+        if self.frame.before and self.role("mask_token") is not None:
+            return self
+        framed = self.framed(self.frame.before or [self.start], self.frame.after or [self.end])
+        if framed.role("mask_token") is None:
+            framed._add("<mask>")
+        return framed
+
+    def _add(self, content: str) -> int:
+        token = int(self._engine.get_vocab().get(content, self.size))
+        self._spec["added_tokens"].append(special_token(token, content))
+        self._compile()
+        return token
+
+    def _compile(self) -> None:
+        self.description = json.dumps(self._spec, ensure_ascii=False)
+        engine: Any = tokenizers.Tokenizer.from_str(self.description)
+        self._options = {"add_special_tokens": False}
+        if hasattr(engine, "compile"):
+            self._engine = self._marking_engine = engine.compile()
+            self._options["encode_special_tokens"] = True
+        else:
+            self._engine, self._marking_engine = engine.from_str(self.description), engine
+            self._engine.encode_special_tokens = True
+        self.size: int = max(self._engine.get_vocab().values()) + 1
+        added = self._spec["added_tokens"]
+        self.special: dict[str, int] = {t["content"]: t["id"] for t in added if t["special"]}

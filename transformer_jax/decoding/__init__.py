@@ -1,1 +1,0 @@
-"""Greedy, sampling and beam search, over a step function and a cache."""

@@ -1,0 +1,101 @@
+"""How text is generated."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.errors import UserError
+from transformer_jax.utils.settings import Count, NonNegative, Positive, Settings, Share, Whole
+
+Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+"""Takes each row's newest token and the cache; gives the next token's logits and the new cache."""
+
+
+class DecodeConfig(Settings):
+    _section: ClassVar = "decode."
+
+    beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
+    """Above 1, beam search."""
+    length_penalty: float = 1.0
+    """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
+    early_stopping: bool | Literal["never"] = "never"
+    """`never` searches until no beam can win. `true` stops once `beams` sequences have ended, and
+    `false` once no beam would join those at its present length."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_k: Whole | None = None
+    """Samples among the k likeliest tokens. 0 is all of them."""
+    top_p: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
+    """Samples among the fewest likeliest tokens whose probabilities reach p."""
+    max_new_tokens: Count | None = None
+    """The most tokens to generate."""
+    max_length: Count | None = None
+    """The most tokens in the decoder's whole sequence: its prompt or start token counts too."""
+    min_new_tokens: Whole = 0
+    """No end token comes before this many generated tokens."""
+    min_length: Whole = 0
+    """No end token comes before this length, counted like `max_length`. The maximum wins."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, makes tokens less likely that the sequence has already."""
+    no_repeat_ngram_size: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
+    """No run of this many tokens occurs twice."""
+    forced_first_token: Whole | None = None
+    """The id that every output starts with."""
+    forced_last_token: Whole | None = None
+    """The last token of a sequence that reaches the maximum length."""
+    end_tokens: tuple[Whole, ...] | None = None
+    """Ids that end a sequence. By default, the tokenizer's end token."""
+    banned_tokens: tuple[Whole, ...] | None = None
+    """Ids that are never generated. By default, the tokenizer's other special tokens."""
+    banned_first_tokens: tuple[Whole, ...] | None = None
+    """Ids that never start an output."""
+    language: str | None = None
+    """Of speech, as a code such as `en`. By default it is detected."""
+    threshold: Share = 0.5
+    """The least score of a detected object."""
+    chat: bool = False
+    """Puts a prompt into the model's chat template, as the user's turn."""
+    by_sentence: bool | None = None
+    """Translates sentence by sentence. By default, if the model was trained on sentences."""
+    seed: Whole = 0
+    """A sample depends on this and on its input's number."""
+
+    @pydantic.field_validator("end_tokens", "banned_tokens", "banned_first_tokens", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return str(value).split(",") if isinstance(value, str | int) else value
+
+    @pydantic.model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if self.beams > 1 and self.temperature > 0:
+            raise UserError(
+                f"decode.beams={self.beams} searches, and decode.temperature={self.temperature} "
+                "samples. Set decode.beams=1 or decode.temperature=0."
+            )
+        return self
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a rule looks at the tokens so far."""
+        return bool(self.no_repeat_ngram_size or self.min_length or self.repetition_penalty != 1)
+
+    def updated(self, **options: Any) -> Self:
+        """These defaults under a caller's options. Asking for one method turns the other off."""
+        asked = type(self)(**options)
+        implied: dict[str, Any] = {}
+        if asked.beams > 1:
+            implied = {"temperature": 0.0}
+        elif asked.temperature > 0:
+            implied = {"beams": 1}
+        elif (asked.top_k or asked.top_p) and "temperature" not in options:
+            implied = {"beams": 1, "temperature": self.temperature or 1.0}
+        if asked.max_length or asked.max_new_tokens:
+            implied |= {"max_length": None, "max_new_tokens": None}
+        return self.replace(**implied | options)
+
+    def limit(self, prompt: int, default: int) -> int:
+        """How many tokens may follow a decoder's prompt of a given length."""
+        by_length = None if self.max_length is None else max(self.max_length - prompt, 0)
+        return min((n for n in (self.max_new_tokens, by_length) if n is not None), default=default)

@@ -1,0 +1,87 @@
+"""Runs an encoder of text over inputs of any lengths."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from transformer_jax import sharding
+from transformer_jax.hardware.compute import DEFAULT
+from transformer_jax.inference.batching import Input, in_batches, power_of_two
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.models.text import check_ids
+
+PACKED_WIDTH = 128
+"""Long enough to fill well, and short enough for attention to cost little."""
+
+
+def run_encoder(
+    function: Callable[[TextEncoder, Any], Any],
+    model: TextEncoder,
+    mesh: Mesh,
+    rows: Sequence[Input],
+    least_width: int = 16,
+) -> list[Any]:
+    """Each row's output of a jitted function of the model and a batch."""
+    for row in rows:
+        check_ids(np.array(row["ids"]), model.vocabulary)
+    widths = [min(power_of_two(len(row["ids"]), least_width), model.config.context) for row in rows]
+    tokens = DEFAULT.platform.inference_tokens
+    return in_batches(
+        lambda batch, _: function(model, batch), mesh, rows, widths, lambda n: tokens // n
+    )
+
+
+def head_logits(
+    model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
+) -> list[Float[np.ndarray, "tokens labels"]]:
+    """For each token of each input, or from a classifier, for its first token alone.
+
+    Short inputs share a row, so that little is padding.
+    """
+    lengths = [len(row["ids"]) for row in rows]
+    groups = list(_filled(lengths, min(PACKED_WIDTH, model.config.context)))
+    packed = [
+        {name: np.concatenate([rows[i][name] for i in group]) for name in ("ids", "types")}
+        | {"segments": np.repeat(np.arange(len(group)) + 1, [lengths[i] for i in group])}
+        for group in groups
+    ]
+    texts = None
+    if model.kind == "classes":
+        texts, lengths = power_of_two(max(map(len, groups), default=1), 16), [1] * len(rows)
+    function = functools.partial(_logits, texts=texts)
+    outputs = run_encoder(function, model, mesh, packed, PACKED_WIDTH if len(groups) > 1 else 16)
+    found: dict[int, np.ndarray] = {}
+    for group, logits in zip(groups, outputs, strict=True):
+        found |= zip(group, np.split(logits, np.cumsum([lengths[i] for i in group])), strict=False)
+    return [found[i] for i in range(len(rows))]
+
+
+def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Each row starts with the longest input left, and then takes the longest that still fit."""
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while waiting:
+        group = [waiting.pop()]
+        room = width - lengths[group[0]]
+        while fitting := bisect.bisect_right(waiting, room, key=lengths.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            room -= lengths[group[-1]]
+        yield group
+
+
+@functools.partial(jax.jit, static_argnames="texts")
+def _logits(
+    model: TextEncoder, batch: Any, texts: int | None
+) -> Float[jax.Array, "batch places labels"]:
+    """Given the most `texts` in a row, the last block finishes only the first token of each."""
+    segments, firsts = batch["segments"], None
+    if texts:
+        firsts = jnp.argmax(segments[:, None] == jnp.arange(1, texts + 1)[:, None], axis=2)
+    hidden = model.hidden(batch["ids"], segments, batch["types"], wanted=firsts)
+    return sharding.constrain(model.logits(hidden).astype("float32"))

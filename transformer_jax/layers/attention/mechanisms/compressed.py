@@ -1,0 +1,74 @@
+"""Attention over keys and values that are compressed along the length, after Liu et al. (2018)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.kernels import BLOCK, Heads, Scoring
+from transformer_jax.layers.attention.mechanisms import sparse
+from transformer_jax.layers.positions import positions_in
+
+
+@dataclasses.dataclass(frozen=True)
+class Compressed(sparse.Sparse):
+    """Each run of `factor` tokens has one key and one value: their means.
+
+    Under a causal mask, a token's own run counts only as far as that token.
+    """
+
+    factor: int
+
+    def attend(
+        self, query: Heads, key: Heads, value: Heads, scoring: Scoring, layout: Layout
+    ) -> Heads:
+        batch, length = query.shape[:2]
+        positions, starts = layout.places(batch, length)
+        tokens = self._means(key, positions), self._means(value, positions), positions
+        # A query reads the whole runs before the last token that it may see, and that token's run.
+        left = 0 if layout.mask.causal else positions_in(starts[:, ::-1])[:, ::-1]
+        last = jnp.broadcast_to(jnp.arange(length) + left, starts.shape)
+        is_end = (positions % self.factor == self.factor - 1) & (starts >= 0)
+        ends = jnp.argsort(~is_end, axis=1)[:, : length // self.factor]
+        runs = jax.tree.map(lambda x: sparse.take(x, ends), tokens)
+        run_starts = sparse.take(jnp.where(is_end, starts, -1), ends)
+
+        def read(part: Any, scoring: Scoring) -> Heads:
+            query, position, start, own = part
+            earlier = (run_starts[:, None] == start[..., None]) & (
+                runs[2][:, None] < own[2][..., None]
+            )
+            itself = jnp.broadcast_to(
+                jnp.eye(start.shape[1], dtype=bool), start.shape + start.shape[1:]
+            )
+            allowed = jnp.concatenate([earlier, itself], axis=2) & (start >= 0)[..., None]
+            key, value, theirs = (jnp.concatenate(x, axis=1) for x in zip(runs, own, strict=True))
+            ahead = theirs[:, None] - position[..., None]
+            return sparse.read(query, key, value, allowed, ahead, scoring, layout)
+
+        own = jax.tree.map(lambda x: sparse.take(x, last), tokens)
+        size = min(BLOCK, length)
+        blocks = jax.tree.map(lambda x: sparse.cut(x, size), (query, positions, starts, own))
+        return sparse.block_by_block(read, blocks, scoring, length)
+
+    def _means(self, x: Heads, positions: Int[Array, "batch length"]) -> Heads:
+        """For each token, the mean of its run so far."""
+        before = (positions % self.factor)[..., None, None]
+        parts = (jnp.where(before >= n, jnp.roll(x, n, axis=1), 0) for n in range(self.factor))
+        return (sum(parts) / (before + 1)).astype(x.dtype)
+
+    def remember(self, key: Heads, value: Heads, layout: Layout) -> sparse.Slots:
+        positions, starts = layout.places(*key.shape[:2])
+        count = (starts >= 0).sum(axis=1, keepdims=True)
+        firsts = jnp.arange(0, key.shape[1] + (layout.room or 0), self.factor)
+        held = jnp.where(firsts < count, jnp.minimum(firsts + self.factor, count) - 1, -1)
+        return self.fill(self._means(key, positions), self._means(value, positions), held, layout)
+
+    def slot(self, position: Int[Array, "batch"]) -> tuple[Int[Array, "batch"], Array]:
+        return position // self.factor, 1 / (position % self.factor + 1)
+
+    def span(self, length: int) -> int:
+        return length // self.factor + 1

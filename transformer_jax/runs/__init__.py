@@ -1,0 +1,1 @@
+"""The life of a run: planning, training, resuming, loading and comparing."""

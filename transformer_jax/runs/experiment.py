@@ -1,0 +1,128 @@
+"""A config joined with its data: all that the trainer, or a user's own loop, needs."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.config.schema import PLACES, Config
+from transformer_jax.data.pipeline import holdout
+from transformer_jax.data.pipeline.batches import stream
+from transformer_jax.data.pipeline.examples import Arrays
+from transformer_jax.errors import UserError, redact
+from transformer_jax.layers.dropout import Key
+from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
+from transformer_jax.runs.fitting import make_trainer
+from transformer_jax.tasks.base import Batch, Known, Loss, find_task
+from transformer_jax.training import cluster
+from transformer_jax.training.checkpoints import Progress
+from transformer_jax.training.origins import open_origin
+from transformer_jax.training.run_folder import RunFolder
+from transformer_jax.training.saver import Saver
+from transformer_jax.training.step import Trainer
+from transformer_jax.utils import logs
+
+
+def without_secrets(config: Config) -> dict[str, Any]:
+    """The config's sections as a run stores them, with no password or token in any address."""
+    sections = config.model_dump()
+    for section, name in (key.split(".") for key in PLACES):
+        if sections[section][name]:
+            sections[section][name] = redact(sections[section][name])
+    return sections
+
+
+class Experiment:
+    """A config with its data, as `prepare` returns it."""
+
+    def __init__(self, config: Config, resumed: Known | None = None) -> None:
+        """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
+        self._origin, known = None, resumed
+        if config.model.pretrained and not resumed:
+            self._origin = open_origin(config.model.pretrained, config.task)
+            # A new run takes today's rules for data, whichever its starting model had.
+            facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
+            known = Known(self._origin.tokenizer, facts)
+        prepare = find_task(config.task).prepare
+        self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
+        chosen = self.task.setup  # A task may fit settings, such as the context, to its data.
+        self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
+        self.tokenizer = self.task.known.tokenizer
+        self.steps = config.train.length(self.data.batches.per_epoch)
+
+    def trainer(self, mesh: Mesh) -> Trainer:
+        compute = self.config.how_to_compute(training=True)
+        return make_trainer(self.config, self.task, self.steps, mesh, compute)
+
+    def pretrained_weights(self, trainer: Trainer) -> Weights:
+        """All but LoRA's, and a head's that the model lacks or has for other labels."""
+        if self._origin is None:
+            return {}
+        same_labels = not self.task.labels or self.task.labels in self._origin.facts.values()
+        shapes = {
+            name: shape
+            for name, shape in trainer.blueprint.placed(trainer.mesh).items()
+            if ".lora_" not in name and (same_labels or ".labels." not in name)
+        }
+        return dict(self._origin.weights(shapes, new_head=True))
+
+    def model(self, mesh: Mesh | None = None) -> Any:
+        """The model that the trainer would start from: on one device, or sharded on a mesh."""
+        trainer = self.trainer(mesh or sharding.make_mesh(devices=jax.local_devices()[:1]))
+        weights = trainer.initial_state(self.pretrained_weights(trainer)).weights
+        return trainer.blueprint.merge(weights if mesh else jax.device_put(jax.device_get(weights)))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        """For a whole model. It leaves frozen weights as they are."""
+        trainer = self.trainer(sharding.make_mesh())
+        frozen = {name: name not in trainer.trained for name in trainer.blueprint.shapes}
+        mask = trainer.blueprint.merge(frozen)
+        return optax.selective_transform(trainer.optimizer, freeze_mask=mask)
+
+    def batches(self, multiple: int = 1) -> Iterator[Arrays]:
+        """The trainer's batches, with rows of padding up to a multiple, such as of the devices."""
+        batches = self.data.batches
+        return stream(batches, 0, self.steps, lambda rows: np.arange(rows + -rows % multiple))
+
+    def loss(self, model: Any, batch: Batch, dropout_key: Key = None) -> Loss:
+        """Summed over a batch. With a key, the model trains."""
+        return self.task.loss(model, batch, dropout_key, self.config.train.label_smoothing)
+
+    @logs.root_logger_preserved()
+    def save(self, model: Any, out: str | os.PathLike[str]) -> None:
+        """Writes a model's weights into a new folder that `load` opens.
+
+        `load` builds the model from the config, so one with other weights or shapes is refused.
+        """
+        folder, files, weights = RunFolder(out), self.task.files(self.data), weights_of(model)
+        folder.check_path()
+        self._check_shapes(weights)
+        settings = without_secrets(self.config.overridden({"train.average": 0}))
+
+        def begin() -> None:
+            if folder.facts:
+                raise UserError(f"{folder} already holds a run. Choose another folder.")
+            folder.check_free(files)
+            folder.begin(settings, files, {"fingerprints": self.data.fingerprints})
+
+        cluster.on_first_host(begin)
+        with Saver(folder, Progress()) as saver:
+            saver.save({"weights": weights}, Progress(step=self.steps, steps=self.steps))
+
+    def _check_shapes(self, weights: Weights) -> None:
+        compute = self.config.how_to_compute(training=True)
+        built = Blueprint(functools.partial(self.task.build, compute=compute)).shapes
+        for name in sorted({*weights, *built}):
+            own, expected = (x[name].shape if name in x else "absent" for x in (weights, built))
+            if own != expected:
+                raise UserError(
+                    f"This model could not be loaded again: {name} is {own} in it, and {expected} "
+                    "in the model that the config describes. Make the change through model.* "
+                    "settings, or a task of your own. After pmap, save one device's copy."
+                )

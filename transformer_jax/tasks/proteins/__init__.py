@@ -1,0 +1,1 @@
+"""Tasks on protein sequences."""

@@ -1,0 +1,304 @@
+"""The words in a recording of any length, by Whisper, and the word error rate."""
+
+import functools
+import itertools
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import regex
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from transformer_jax import sharding
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.formats import sound
+from transformer_jax.data.formats.sound import Spoken
+from transformer_jax.data.pipeline.examples import Arrays
+from transformer_jax.data.tokenizers import scripts
+from transformer_jax.data.tokenizers.spelling import Spelled, spell
+from transformer_jax.errors import UserError, suggest
+from transformer_jax.hardware.compute import Compute
+from transformer_jax.inference.batching import in_rows
+from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.generate import generate_all
+from transformer_jax.layers.attention.multi_head import Vectors
+from transformer_jax.layers.dropout import Key, split
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.speech import SpeechToText
+from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.base import Batch, Known, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.file_task import Chance, FileTask, named
+from transformer_jax.tasks.loss import token_loss
+from transformer_jax.tasks.speech import no_speech
+from transformer_jax.utils.extras import need
+from transformer_jax.utils.flax import nnx
+
+log = logging.getLogger(__name__)
+
+SILENCE = 1e-4
+"""A piece with no louder sample gets no text, where the model would invent some."""
+
+
+class SpeechRecognition(FileTask):
+    name = "speech-recognition"
+    aliases = ("automatic-speech-recognition",)
+    body = "speech encoder-decoder"
+    weighs = "tokens"
+    suffixes = sound.SUFFIXES
+
+    @classmethod
+    def from_scratch(cls) -> Known:
+        raise UserError(
+            "Speech recognition starts from Whisper. Add model.pretrained=openai/whisper-tiny."
+        )
+
+    @classmethod
+    def read(cls, spec: str, config: DataConfig) -> list[Spoken]:
+        need("jiwer", "audio")
+        return sound.read_spoken(spec, config)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.setup.model.vocabulary or 51_865
+
+    @property
+    def row_tokens(self) -> int:
+        return self.setup.model.sound_tokens
+
+    @property
+    def window(self) -> int:
+        """The samples that the encoder reads at once."""
+        return 2 * sound.HOP * self.row_tokens
+
+    @functools.cached_property
+    def languages(self) -> dict[str, int]:
+        """Each code's token. A model of English alone has none."""
+        prompts = self.facts.get("prompts", {})
+        tokens = prompts.get("lang_to_id", {}) if prompts.get("is_multilingual") else {}
+        return {name.strip("<|>"): token for name, token in sorted(tokens.items())}
+
+    def prompt(self, language: str | None) -> list[int]:
+        """A language that is still to be detected gets a stand-in."""
+        prompts, known = self.facts["prompts"], self.languages or {"en": 0}
+        if language is not None and language not in known:
+            raise UserError(
+                f"This model has no decode.language={language}. {suggest(language, known)}"
+            )
+        told = (
+            [known.get(language or "", 0), prompts["task_to_id"]["transcribe"]]
+            if self.languages
+            else []
+        )
+        return [self.tokenizer.start, *told, prompts["no_timestamps_token_id"]]
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> SpeechToText:
+        return SpeechToText(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+
+    def work(self, batch: Batch) -> Work:
+        model = self.setup.model
+        decoder = Pass(
+            model.decoder_layers or model.layers, batch["inputs"].shape[1], self.row_tokens
+        )
+        stem = 18 * self.row_tokens * model.width * (2 * model.mel_bins + model.width)
+        return Work(model, self.vocabulary, (Pass(model.layers, self.row_tokens), decoder), stem)
+
+    def tokens(self, batch: Batch) -> Array:
+        return batch["weights"].any(axis=1).sum() * batch["weights"].shape[1]  # type: ignore[no-any-return]
+
+    def as_row(self, example: Spoken) -> dict[str, Any]:
+        return {"file": example.file, "text": example.text}
+
+    def _heard(self, samples: sound.Samples) -> Arrays:
+        return {"sound": sound.log_mel(samples, 2 * self.row_tokens, self.setup.model.mel_bins)}
+
+    def _ids(self, text: str) -> list[int]:
+        """A text starts with a space, unless that would be a token that may not come first."""
+        decode, ids = self.setup.decode, self.tokenizer.encode(f" {text}")
+        if ids[0] in (decode.banned_first_tokens or ()):
+            ids = self.tokenizer.encode(text)
+        return [*self.prompt(decode.language), *ids, self.tokenizer.end]
+
+    def largest_row(self) -> Arrays:
+        return self._heard(np.zeros(0, np.float32)) | _targets([0], 1, self.context)
+
+    def rooms(self, examples: Sequence[Spoken], training: bool) -> list[int]:
+        """What does not fit one window cannot be trained on, and is left out of a split's loss."""
+        lengths = [len(self._ids(example.text)) - 1 for example in examples]
+        long = [
+            e
+            for e, n in zip(examples, lengths, strict=True)
+            if e.samples > self.window or n > self.context
+        ]
+        limits = f"{self.window / sound.RATE:g} seconds or {self.context} tokens"
+        if long and training:
+            raise UserError(f"{long[0].file} is over {limits}. Cut it and its text into parts.")
+        if long:
+            log.warning("The loss leaves out %d recording(s) over %s.", len(long), limits)
+        return [min(-(-max(lengths) // 8) * 8, self.context)] * len(examples)
+
+    def row(self, example: Spoken, room: int, chance: Chance) -> Arrays:
+        ids, samples = self._ids(example.text), sound.open_sound(example.file)
+        fits = len(samples) <= self.window and len(ids) <= room + 1
+        return self._heard(samples[: self.window]) | _targets(
+            ids if fits else [0], len(self.prompt(None)), room
+        )
+
+    def loss(
+        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        keys, inputs = split(dropout_key, 2), jnp.asarray(batch["inputs"])
+        encoded = model.encode(batch["sound"], keys[0])
+        if self.languages and self.setup.decode.language is None:
+            tokens = jnp.array(list(self.languages.values()))
+            logits = _first_logits(model, encoded, self.tokenizer.start)
+            inputs = inputs.at[:, 1].set(tokens[logits[:, tokens].argmax(axis=1)])
+        hidden, labelled = (
+            model.hidden(encoded, inputs, keys[1]),
+            (batch["targets"], batch["weights"]),
+        )
+        return token_loss(model.output_layer(hidden), *labelled, label_smoothing)
+
+    def _written(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> Iterator[tuple[int, str, list[int]]]:
+        """For each piece that holds speech: its input's number, the language and the new ids."""
+        pieces = (
+            (number, piece)
+            for number, given in inputs.items()
+            for piece in sound.pieces(sound.open_sound(given), self.window)
+            if np.abs(piece).max(initial=0) > SILENCE
+        )
+        length, codes = len(self.prompt(decode.language)), list(self.languages or ["en"])
+        limit = min(decode.limit(length, self.context), self.context - length)
+        timestamps = range(self.facts["prompts"]["no_timestamps_token_id"] + 1, self.vocabulary)
+        decode = decode.replace(banned_tokens=(*(decode.banned_tokens or ()), *timestamps))
+        language_tokens = np.array(list(self.languages.values()) or [0])
+        how = self.tokenizer.start, language_tokens, no_speech.token_ids(self.tokenizer)
+        spoken: dict[int, str] = {}  # A recording's first piece of speech decides its language.
+        while chunk := list(itertools.islice(pieces, 8 * mesh.size)):
+            numbers, rows = [n for n, _ in chunk], [self._heard(piece) for _, piece in chunk]
+            heard = in_rows(lambda batch: _listen(model, batch["sound"], *how), mesh, rows, 8)
+            encoded, likeliest, doubts = zip(*heard, strict=True)
+            doubtful = list(map(no_speech.is_doubtful, (piece for _, piece in chunk), doubts))
+            languages = []
+            for number, index, is_doubtful in zip(numbers, likeliest, doubtful, strict=True):
+                languages.append(spoken.get(number, decode.language or codes[index]))
+                if not is_doubtful:
+                    spoken[number] = languages[-1]
+            prompts = list(map(self.prompt, languages))
+            found = generate_all(
+                model, mesh, prompts, [limit] * len(chunk), numbers, 0, decode, None, encoded
+            )
+            for i, ids in enumerate(found):
+                logprob = functools.partial(self._logprob, model, mesh, encoded[i], prompts[i], ids)
+                text = self.tokenizer.decode(ids)
+                if not (doubtful[i] and no_speech.is_invented(chunk[i][1], text, logprob)):
+                    yield numbers[i], languages[i], ids
+
+    def _logprob(
+        self, model: Any, mesh: Mesh, encoded: np.ndarray, prompt: list[int], ids: list[int]
+    ) -> float:
+        """The mean log-probability of the tokens that were written."""
+        row = {"encoded": encoded, **_targets([*prompt, *ids], len(prompt), self.context)}
+        return float(in_rows(lambda batch: _mean_logprob(model, batch), mesh, [row], 1)[0])
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        results: dict[int, Result] = {
+            n: named(given) | {"text": "", "language": decode.language}
+            for n, given in inputs.items()
+        }
+        for number, language, ids in self._written(model, mesh, inputs, decode):
+            text = results[number]["text"] + self.tokenizer.decode(ids)
+            results[number] |= {"text": text.strip(), "language": language}
+        return list(results.values())
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[Spoken], loss: float
+    ) -> tuple[Scores, Samples]:
+        told = self.predict(
+            model, mesh, dict(enumerate(e.file for e in examples)), self.setup.decode
+        )
+        return error_rates([e.text for e in examples], [result["text"] for result in told]), [
+            {
+                "file": os.path.basename(examples[i].file),
+                "output": told[i]["text"],
+                "reference": examples[i].text,
+            }
+            for i in some(len(told))
+        ]
+
+    def attention(
+        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[attention_views.View]:
+        """The sound is shown in steps of 0.2 seconds, and the padding after it as one."""
+        samples = sound.open_sound(given)
+        if len(samples) > self.window or np.abs(samples).max(initial=0) <= SILENCE:
+            raise UserError(
+                f"Only up to {self.window / sound.RATE:g} seconds of speech can be shown."
+            )
+        if not (written_pieces := list(self._written(model, mesh, {0: samples}, decode))):
+            raise UserError("The model hears no speech in this recording.")
+        ((_, language, ids),) = written_pieces
+        prompt = self.prompt(language)
+        fed = [*prompt, *ids[:-1]]
+        weights = attention_views.weights_of_one(
+            model, [self._heard(samples)["sound"], fed], skipped="encoder"
+        )
+        firsts = range(0, min(len(samples) // (2 * sound.HOP) + 11, self.row_tokens), 10)
+        times = Spelled([f"{first / 50:.1f} s" for first in firsts], list(firsts))
+        before, written = spell(self.tokenizer, fed), spell(self.tokenizer, [*prompt[1:], *ids])
+        return attention_views.labelled(weights, decoder=(before, before), cross=(written, times))
+
+
+def _targets(ids: Sequence[int], prompt: int, room: int) -> Arrays:
+    places, padded = np.arange(room), np.pad(np.array(ids, np.int32), (0, room + 1 - len(ids)))
+    weights = (places >= prompt - 1) & (places < len(ids) - 1)
+    return {"inputs": padded[:-1], "targets": padded[1:], "weights": weights.astype(np.float32)}
+
+
+def _first_logits(
+    model: SpeechToText, encoded: Vectors, start: int
+) -> Float[Array, "batch vocabulary"]:
+    """After the start token comes a language's token, or the one for no speech."""
+    return model.logits(model.hidden(encoded, jnp.full((len(encoded), 1), start))[:, 0])
+
+
+@jax.jit
+def _listen(
+    model: SpeechToText, heard: Array, start: int, languages: Array, silent: Array
+) -> tuple[Vectors, Int[Array, "batch"], Float[Array, "batch"]]:
+    """The encoded sound, its likeliest language, and the probability that it has no speech."""
+    encoded = model.encode(heard)
+    logits = _first_logits(model, encoded, start)
+    doubt = jax.nn.softmax(logits)[:, silent].sum(axis=1)
+    found = encoded, logits[:, languages].argmax(axis=1), doubt
+    return jax.tree.map(sharding.constrain, found)  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _mean_logprob(model: SpeechToText, batch: Batch) -> Float[Array, "batch"]:
+    logprobs = jax.nn.log_softmax(model.logits(model.hidden(batch["encoded"], batch["inputs"])))
+    chosen = jnp.take_along_axis(logprobs, batch["targets"][..., None], axis=-1)[..., 0]
+    weights = batch["weights"]
+    return sharding.constrain((chosen * weights).sum(axis=1) / weights.sum(axis=1).clip(1))
+
+
+def error_rates(references: Sequence[str], outputs: Sequence[str]) -> Scores:
+    """Of words and of characters, without case or punctuation. Numbers stay as they are spelled."""
+
+    def plain(text: str) -> str:
+        text = regex.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())
+        return " ".join(regex.sub(r"\p{P}", " ", text).split())
+
+    jiwer = need("jiwer", "audio")
+    sides = [list(map(plain, side)) for side in (references, outputs)]
+    words = [list(map(scripts.spaced, side)) for side in sides]
+    return {"wer": float(jiwer.wer(*words)), "cer": float(jiwer.cer(*sides))}

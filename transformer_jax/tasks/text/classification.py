@@ -1,0 +1,177 @@
+"""One label for a text or a pair of texts, or as in STS-B, one number."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.formats import columns, contents, labels, sources
+from transformer_jax.data.formats.column_names import match_names
+from transformer_jax.data.formats.contents import Content
+from transformer_jax.data.formats.numbers import number
+from transformer_jax.data.formats.records import record_maker
+from transformer_jax.data.formats.tables import Record
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.errors import UserError, printable
+from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.layers.dropout import Key
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.text import encoder_task
+from transformer_jax.tasks.text.encoder_task import Encoded, EncoderTask
+
+FIELDS = {2: columns.LABELLED, 3: columns.LABELLED_PAIRS}
+
+
+class Classification(EncoderTask):
+    name = "classification"
+    aliases = ("text-classification", "sentiment-analysis", "sentiment")
+    head = "classes"
+
+    @classmethod
+    def read(cls, spec: str, config: DataConfig) -> list[Record]:
+        fields = _fields_of(spec, config)
+        rows, make = sources.read_located(spec, config, fields), record_maker(fields)
+        return [
+            make((*row.record[:-1], label))
+            for row, label in zip(rows, labels.read_labels(rows), strict=True)
+        ]
+
+    @classmethod
+    def texts(cls, example: Record) -> Sequence[str]:
+        return example[:-1]
+
+    @classmethod
+    def example_lengths(cls, examples: Sequence[Record], tokenizer: Tokenizer) -> list[int]:
+        ids = iter(tokenizer.encode_batch(text for row in examples for text in cls.texts(row)))
+        return [len(tokenizer.frame(*(next(ids) for _ in cls.texts(row)))[0]) for row in examples]
+
+    @classmethod
+    def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
+        names, known = {example[-1] for example in examples}, facts.get("classes", [])
+        if labels.are_scores(names):
+            classes = known if len(known) == 1 else ["score"]
+        elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
+            raise UserError(
+                f"The {len(examples)} examples have {len(names)} different label(s), such as "
+                f"{min(names)[:40]!r}. Name the text and then the label with data.columns."
+            )
+        else:
+            classes = encoder_task.choose_labels(names, known)
+        return {"classes": classes, "pairs": len(examples[0]) == 3}
+
+    def as_row(self, example: Record) -> dict[str, Any]:
+        return dict(zip(FIELDS[len(example)], example, strict=True))
+
+    def targets(self, examples: Sequence[Record]) -> np.ndarray:
+        names = [example[-1] for example in examples]
+        if len(self.labels) > 1:
+            numbers = encoder_task.label_numbers(names, self.labels)
+            return np.array([numbers[name] for name in names])
+        if wrong := [name for name in names if not math.isfinite(number(name))]:
+            raise UserError(f"This model predicts a number, and the data has {wrong[0]!r} for one.")
+        return np.array(list(map(number, names)), np.float32)
+
+    def encode(self, examples: Sequence[Record]) -> Iterator[Encoded]:
+        rows = self.framed(dict(enumerate(map(self.texts, examples))))
+        for row, target in zip(rows, self.targets(examples), strict=True):
+            first = np.arange(np.size(row["ids"])) == 0
+            labelled = {"targets": first * target, "weights": first.astype(np.float32)}
+            yield {"inputs": row["ids"], "types": row["types"], **labelled}
+
+    def loss(
+        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        if len(self.labels) != 1:
+            return super().loss(model, batch, dropout_key, label_smoothing)
+        errors = self.logits(model, batch, dropout_key)[..., 0] - batch["targets"]
+        total = jnp.sum(batch["weights"] * errors**2)
+        return Loss(total, total, jnp.sum(batch["weights"]))
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        logits = self.predict_logits(
+            model, mesh, {n: self._parts(n, given) for n, given in inputs.items()}
+        )
+        if len(self.labels) == 1:
+            return [{"score": float(row[0])} for row in logits]
+        chances = map(encoder_task.softmax, logits)
+        return [{"label": self.labels[row.argmax()], "score": float(row.max())} for row in chances]
+
+    def _parts(self, number: int, given: Any) -> Sequence[str]:
+        """A tab parts a pair, unless the model is known to take single texts."""
+        pairs = self.facts.get("pairs")
+        parts = (
+            given.split("\t", 1 if pairs is not False else 0) if isinstance(given, str) else given
+        )
+        counts = {True: (2,), False: (1,), None: (1, 2)}[pairs]
+        if not (isinstance(parts, list | tuple) and len(parts) in counts):
+            wanted = "two texts, with a tab between them" if pairs else "one text"
+            raise UserError(f"Input {number + 1} must be {wanted}.")
+        return list(map(str, parts))
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
+    ) -> tuple[Scores, Samples]:
+        logits = np.array(
+            self.predict_logits(model, mesh, dict(enumerate(map(self.texts, examples))))
+        )
+        if len(self.labels) == 1:
+            scores = {"pearson": _correlation(logits[:, 0], self.targets(examples))}
+            told = [f"{value:.2f}" for value in logits[:, 0]]
+        else:
+            scores = class_scores(self.targets(examples), logits.argmax(axis=1), len(self.labels))
+            told = [self.labels[best] for best in logits.argmax(axis=1)]
+        return scores, [self.as_row(examples[i]) | {"output": told[i]} for i in some(len(told))]
+
+    def is_one(self, inputs: Any) -> bool:
+        is_pair = isinstance(inputs, tuple) and [type(part) for part in inputs] == [str, str]
+        return isinstance(inputs, str) or (is_pair and self.facts.get("pairs") is not False)
+
+    def brief(self, result: Result) -> Result:
+        return result
+
+    def show(self, given: Any, result: Result) -> str:
+        return f"{printable(result.get('label', ''))}\t{result['score']:.4f}".lstrip("\t")
+
+
+def _fields_of(spec: str, config: DataConfig) -> columns.Fields:
+    """Whether the data has one text before each label, or two."""
+    if config.columns:
+        if (count := config.columns.count(",") + 1) not in FIELDS:
+            raise UserError(
+                f"data.columns names {count} column(s). Name the text, or two texts, and then "
+                "the label."
+            )
+        return FIELDS[count]
+    found = sources.first_columns(spec, config, *FIELDS.values())
+    header = [column.title or "" for column in found]
+    if columns.has_names(header, FIELDS[3]):
+        return FIELDS[3]
+    if match_names(header, FIELDS[2])[0] is not None:
+        return FIELDS[2]
+    texts = [c for c in found[:-1] if c.content is Content.TEXT and not c.is_metadata]
+    return FIELDS[3 if len(texts) == 2 and not contents.holds_prose(found[-1].values) else 2]
+
+
+def class_scores(truth: np.ndarray, told: np.ndarray, classes: int) -> Scores:
+    """With two classes, F1 is the second one's. With more, it is the mean over those that occur."""
+    right, true, chosen = (
+        np.bincount(x, minlength=classes) for x in (truth[truth == told], truth, told)
+    )
+    f1 = 2 * right / np.maximum(true + chosen, 1)
+    count = float(len(truth))
+    spread = math.sqrt((count**2 - true @ true) * (count**2 - chosen @ chosen))
+    return {
+        "accuracy": float(right.sum() / count),
+        "f1": float(f1[1] if classes == 2 else f1[true + chosen > 0].mean()),
+        "matthews": float((right.sum() * count - true @ chosen) / spread) if spread else 0.0,
+    }
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0

@@ -1,0 +1,181 @@
+"""A tag for each word, and the entities that the tags mark."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import regex
+from jax.sharding import Mesh
+
+from transformer_jax.data.config import DataConfig
+from transformer_jax.data.formats.tagged import Tagged, read_tagged
+from transformer_jax.data.tokenizers.offsets import Span, token_spans
+from transformer_jax.errors import UserError, printable
+from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
+from transformer_jax.tasks.text import encoder_task
+from transformer_jax.tasks.text.encoder_task import Encoded
+from transformer_jax.tasks.text.token_labels import TokenTask
+
+WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}\u200c\u200d]--\p{Han}]+|\S", regex.VERSION1)
+"""Words in raw text. A word of an annotated file, such as `U.S.`, may be several of these."""
+
+
+class Entity(NamedTuple):
+    label: str
+    first: int
+    last: int
+
+
+class Tagging(TokenTask):
+    name = "tagging"
+    aliases = ("token-classification", "ner")
+
+    @classmethod
+    def read(cls, spec: str, config: DataConfig) -> list[Tagged]:
+        return read_tagged(spec, config)
+
+    @classmethod
+    def texts(cls, example: Tagged) -> Sequence[str]:
+        return [" ".join(example.tokens)]
+
+    @classmethod
+    def learn(cls, examples: Sequence[Tagged], facts: dict[str, Any]) -> dict[str, Any]:
+        tags = {tag for example in examples for tag in example.tags}
+        names = encoder_task.choose_labels(tags, facts.get("tags", []))
+        is_resumed = names == facts.get("tags") and all(map(str.isdecimal, names))
+        if all(regex.fullmatch(r"(LABEL_)?-?\d+", name) for name in names) and not is_resumed:
+            raise UserError(
+                "The tags are numbers, which do not say what is an entity, or where one begins. "
+                "Give their names in order from 0, as in data.tags=O,B-PER,I-PER"
+            )
+        return {"tags": names}
+
+    def _tokenise(self, text: str, words: Sequence[Span]) -> tuple[list[int], list[int | None]]:
+        """The text's ids, and each word's first token. A word of invisible characters has none."""
+        ids = self.tokenizer.encode(text)
+        spans = token_spans(self.tokenizer, text, ids)
+        ends = [end for _, end in spans]
+        firsts = (bisect.bisect_right(ends, start) for start, _ in words)
+        return ids, [
+            first if first < len(ids) and spans[first][0] < end else None
+            for first, (_, end) in zip(firsts, words, strict=True)
+        ]
+
+    def encode(self, examples: Sequence[Tagged]) -> Iterator[Encoded]:
+        numbers = encoder_task.label_numbers((t for e in examples for t in e.tags), self.labels)
+        inside = {
+            i: self.labels.index(f"I-{name[2:]}")
+            for i, name in enumerate(self.labels)
+            if f"I-{name[2:]}" in self.labels
+        }
+        for example in examples:
+            (text,), own = self.texts(example), _spans_of(example.tokens)
+            words = [match.span() for match in WORDS.finditer(text)]
+            ids, firsts = self._tokenise(text, words)
+            targets, weights = np.zeros(len(ids), int), np.zeros(len(ids), np.float32)
+            for (start, _), first in reversed(list(zip(words, firsts, strict=True))):
+                if first is not None:
+                    word = bisect.bisect_right(own, (start, len(text))) - 1
+                    tag = numbers[example.tags[word]]
+                    targets[first] = tag if start == own[word][0] else inside.get(tag, tag)
+                    weights[first] = 1
+            yield from self.in_windows(ids, targets, weights)
+
+    def _tag(
+        self, model: Any, mesh: Mesh, texts: Sequence[str], words: Sequence[Sequence[Span]]
+    ) -> list[list[tuple[str, float]]]:
+        """Each word's tag and its probability, which are those of its first token."""
+        tokenised = list(map(self._tokenise, texts, words))
+        found = []
+        every = self.chances(model, mesh, [ids for ids, _ in tokenised])
+        for (_, firsts), chances in zip(tokenised, every, strict=True):
+            tags = [(self.labels[row.argmax()], float(row.max())) for row in chances]
+            found.append([("O", 1.0) if first is None else tags[first] for first in firsts])
+        return found
+
+    def predict(
+        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        texts = texts_of(inputs)
+        words = [[match.span() for match in WORDS.finditer(text)] for text in texts]
+        results = []
+        for text, spans, tagged in zip(
+            texts, words, self._tag(model, mesh, texts, words), strict=True
+        ):
+            found = []
+            for label, first, last in entities([tag for tag, _ in tagged]):
+                start, end = spans[first][0], spans[last][1]
+                score = float(np.mean([chance for _, chance in tagged[first : last + 1]]))
+                found.append(
+                    {
+                        "label": label,
+                        "text": text[start:end],
+                        "start": start,
+                        "end": end,
+                        "score": score,
+                    }
+                )
+            results.append({"entities": found})
+        return results
+
+    def assess(
+        self, model: Any, mesh: Mesh, examples: Sequence[Tagged], loss: float
+    ) -> tuple[Scores, Samples]:
+        numbers = encoder_task.label_numbers((t for e in examples for t in e.tags), self.labels)
+        truth = [[self.labels[numbers[tag]] for tag in example.tags] for example in examples]
+        texts, words = [self.texts(e)[0] for e in examples], [_spans_of(e.tokens) for e in examples]
+        told = [[tag for tag, _ in tagged] for tagged in self._tag(model, mesh, texts, words)]
+
+        def listed(i: int, tags: list[str]) -> str:
+            return "; ".join(
+                f"{e.label}: {' '.join(examples[i].tokens[e.first : e.last + 1])}"
+                for e in entities(tags)
+            )
+
+        return entity_scores(truth, told), [
+            {"text": texts[i], "output": listed(i, told[i]), "reference": listed(i, truth[i])}
+            for i in some(len(texts))
+        ]
+
+    def brief(self, result: Result) -> Any:
+        return result["entities"]
+
+    def show(self, given: Any, result: Result) -> str:
+        return "\t".join(printable(f"{x['label']}: {x['text']}") for x in result["entities"])
+
+
+def _spans_of(words: Sequence[str]) -> list[Span]:
+    """Of words that are joined by spaces."""
+    ends = itertools.accumulate(len(word) + 1 for word in words)
+    return [(end - len(word) - 1, end - 1) for word, end in zip(words, ends, strict=True)]
+
+
+def entities(tags: Sequence[str]) -> list[Entity]:
+    """As CoNLL's scorer reads tags: a stray `I-` begins an entity. A plain tag is one by itself."""
+    found: list[Entity] = []
+    is_open = False
+    for place, tag in enumerate(tags):
+        mark, label = (tag[0], tag[2:]) if regex.match("[BIESLU]-.", tag) else ("S", tag)
+        if is_open and mark in "IEL" and found[-1].label == label:
+            found[-1] = found[-1]._replace(last=place)
+        elif tag not in ("O", "0"):
+            found.append(Entity(label, place, place))
+        is_open = mark in "BI"
+    return found
+
+
+def entity_scores(truth: Sequence[Sequence[str]], told: Sequence[Sequence[str]]) -> Scores:
+    """An entity is right if its label and both its ends are. Accuracy is over words."""
+    true, found = (
+        {(i, e) for i, tags in enumerate(x) for e in entities(tags)} for x in (truth, told)
+    )
+    right = len(true & found)
+    return {
+        "f1": 2 * right / max(len(true) + len(found), 1),
+        "precision": right / max(len(found), 1),
+        "recall": right / max(len(true), 1),
+        "accuracy": float(np.mean(np.concatenate(truth) == np.concatenate(told))),
+    }
