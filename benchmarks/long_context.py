@@ -17,7 +17,7 @@ def step_bytes(context: int) -> int:
     settings = {"data.train": "synthetic", "data.vocabulary": 8000, "model.layers": 2}
     experiment = tj.prepare("language-model", settings | {"model.context": context})
     trainer, batch = experiment.trainer(tj.make_mesh()), next(experiment.batches())
-    step = trainer.step.lower(trainer.abstract_state, batch).compile()
+    step = trainer.train_step.lower(trainer.abstract_state, batch).compile()
     jax.block_until_ready(step(trainer.initial_state(), batch))
     memory = step.memory_analysis()
     return int(memory.temp_size_in_bytes + memory.argument_size_in_bytes)

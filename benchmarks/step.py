@@ -43,7 +43,7 @@ class Step:
 
     def compile(self) -> Any:
         if self.program is None:
-            lowered = self.trainer.step.lower(self.trainer.abstract_state, self.batch)
+            lowered = self.trainer.train_step.lower(self.trainer.abstract_state, self.batch)
             self.program = lowered.compile()
         return self.program
 

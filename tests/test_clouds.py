@@ -61,12 +61,12 @@ def test_a_buckets_error_is_a_message_with_its_cause(bucket, request_name, use):
 
 
 def test_a_host_whose_write_is_refused_goes_on_if_another_wrote_the_same(bucket):
-    Folder(bucket.place).write("tokenizer", "the same")
+    Folder(bucket.path).write("tokenizer", "the same")
     bucket.fs.failing = ["pipe_file", "cp_file"]
     bucket.write("tokenizer", "the same")
     with bucket.create("tokenizer") as file:
         file.write(b"the same")
-    assert bucket.fs.ls(bucket.path(""), detail=False) == [bucket.path("tokenizer")]
+    assert bucket.fs.ls(bucket.fs_path(""), detail=False) == [bucket.fs_path("tokenizer")]
 
 
 def test_the_heartbeat_outlives_failed_requests(bucket, monkeypatch):

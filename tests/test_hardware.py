@@ -122,7 +122,7 @@ def test_flan_t5_trains_in_float16_as_on_a_t4(pairs_file, tmp_path):
         experiment = tj.prepare("translation", settings | {"precision": precision})
         trainer = experiment.trainer(tj.make_mesh())
         state = trainer.initial_state(experiment.pretrained_weights(trainer))
-        results.append(trainer.step(state, next(experiment.batches()))[1])
+        results.append(trainer.train_step(state, next(experiment.batches()))[1])
     assert results[0].total == pytest.approx(float(results[1].total), rel=0.02)
     assert results[0].gradient_norm == pytest.approx(float(results[1].gradient_norm), rel=0.05)
 

@@ -61,7 +61,9 @@ def test_flops_agree_with_the_compilers_count(preset):
 def test_the_llama_7b_step_lowers_for_64_tpus_with_the_splash_kernel():
     config = tj.load_config("llama-7b", {"mesh.fsdp": 32, "mesh.tensor": 2})
     *_, trainer, batch = planning.sketch(config, devices.by_name("v5e"), 64)
-    exported = jax.export.export(trainer.step, platforms=["tpu"])(trainer.abstract_state, batch)
+    exported = jax.export.export(trainer.train_step, platforms=["tpu"])(
+        trainer.abstract_state, batch
+    )
     program = exported.mlir_module()
     assert exported.nr_devices == 64
     assert "tpu_custom_call" in program

@@ -190,7 +190,11 @@ def resume(folder: Path) -> dict[str, Any]:
 def _shape(model: tj.ModelConfig, vocabulary: int) -> dict[str, Any]:
     """What a peer needs to build the same model."""
     shape = model.model_dump(include={"layers", "width", "heads", "context"})
-    shape |= {"kv_heads": model.groups, "feed_forward": model.hidden, "vocabulary": vocabulary}
+    shape |= {
+        "kv_heads": model.num_kv_heads,
+        "feed_forward": model.feed_forward_width,
+        "vocabulary": vocabulary,
+    }
     return shape | {"family": "llama" if model.gated else "gpt2"}
 
 

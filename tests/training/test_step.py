@@ -19,7 +19,7 @@ def start(documents_file):
 
 def test_a_batch_without_targets_gives_no_nan(start):
     trainer, batch = start()
-    state, result = trainer.step(trainer.initial_state(), jax.tree.map(np.zeros_like, batch))
+    state, result = trainer.train_step(trainer.initial_state(), jax.tree.map(np.zeros_like, batch))
     assert result.sound
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
@@ -27,7 +27,7 @@ def test_a_batch_without_targets_gives_no_nan(start):
 def test_the_memory_of_accumulation_does_not_grow_with_the_pieces(start):
     def buffers(pieces):
         trainer, batch = start(train={"accumulate": pieces, "batch_size": 4 * pieces})
-        compiled = trainer.step.lower(trainer.abstract_state, batch).compile()
+        compiled = trainer.train_step.lower(trainer.abstract_state, batch).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert buffers(16) < 1.1 * buffers(2)
@@ -37,7 +37,7 @@ def test_the_average_follows_the_weights_by_its_decay(start):
     trainer, batch = start(train={"average": 0.75})
     state = trainer.initial_state()._replace(step=jnp.int32(100))
     before = np.array(state.average["embedding.table"])
-    state, _ = trainer.step(state, batch)
+    state, _ = trainer.train_step(state, batch)
     after = state.weights["embedding.table"]
     assert not np.allclose(before, after)
     np.testing.assert_allclose(
@@ -49,11 +49,11 @@ def test_an_overflow_in_float16_skips_the_step_and_halves_the_scale(start):
     trainer, batch = start(precision="float16")
     state = trainer.initial_state()._replace(loss_scale=jnp.float32(2**30))
     before = jax.tree.map(np.array, state.weights)
-    state, result = trainer.step(state, batch)
+    state, result = trainer.train_step(state, batch)
     assert (result.sound, state.step, state.loss_scale) == (True, 1, 2**29)
     assert all(np.array_equal(before[name], x) for name, x in state.weights.items())
 
-    state, _ = trainer.step(
+    state, _ = trainer.train_step(
         state._replace(loss_scale=jnp.float32(4), calm_steps=jnp.int32(499)), batch
     )
     assert state.loss_scale == 8

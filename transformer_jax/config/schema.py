@@ -12,7 +12,7 @@ import pydantic
 
 from transformer_jax.config import finetuning, presets
 from transformer_jax.data.io import hub
-from transformer_jax.data.io.files import split_places
+from transformer_jax.data.io.files import split_paths
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
 from transformer_jax.inference.config import DecodeConfig
@@ -30,7 +30,7 @@ Source = str | os.PathLike[str]
 
 SPLITS = ("data.train", "data.valid", "data.test")
 MODELS = ("data.tokenizer", "model.pretrained")
-PLACES = (*SPLITS, *MODELS, "data.cache")
+PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
 RIVALS = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
 """Of each pair, the one given last decides."""
 DROPS = {
@@ -73,8 +73,8 @@ class Config(Setup):
         model, size = self.model, self.train.batch_size
         heads = "model.kv_heads" if model.kv_heads else "model.heads"
         for axis, parts, what, number in (
-            ("mesh.tensor", tensor, heads, model.groups),
-            ("mesh.tensor", tensor, "model.feed_forward", model.hidden),
+            ("mesh.tensor", tensor, heads, model.num_kv_heads),
+            ("mesh.tensor", tensor, "model.feed_forward", model.feed_forward_width),
             ("mesh.fsdp", fsdp, "model.width", model.width),
         ):
             if number % parts:
@@ -170,7 +170,7 @@ def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
         for pair in RIVALS:
             if key in pair and value is not None:
                 merged |= dict.fromkeys(pair)
-        merged[key] = _anchored(key, value) if key in PLACES and value else value
+        merged[key] = _anchored(key, value) if key in PATH_SETTINGS and value else value
     if asked := _section(given, "decode"):
         decode = DecodeConfig(**_section(below, "decode")).updated(**asked)
         merged |= flatten(decode.model_dump(), "decode.")
@@ -193,7 +193,7 @@ def _anchored(key: str, value: Any) -> str:
         return value if key in MODELS and hub.is_name(value) else absolute(value)
     if value == "synthetic" or value.startswith("tfds:"):
         return value
-    return ",".join(absolute(place) for place in split_places(value) if place)
+    return ",".join(absolute(place) for place in split_paths(value) if place)
 
 
 def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:

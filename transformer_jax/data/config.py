@@ -49,7 +49,7 @@ class DataConfig(Settings):
     """The folder for tokenised data. By default, in the user's cache folder."""
 
     @property
-    def training_place(self) -> str:
+    def training_path(self) -> str:
         if self.train is None:
             raise UserError("There is no training data. Add data.train=FILE to the command.")
         return self.train

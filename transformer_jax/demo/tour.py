@@ -15,7 +15,7 @@ PROMPT = 'The "for" statement'
 def run(out: str, steps: int | None = None) -> Iterator[str]:
     """Paragraphs to print, each as soon as it is known. Earlier demos' folders are left alone."""
     folders = (Folder(out if n == 1 else f"{out}-{n}") for n in itertools.count(1))
-    folder = next(f for f in folders if not (f.fs.exists(f.place) and f.fs.ls(f.place)))
+    folder = next(f for f in folders if not (f.fs.exists(f.path) and f.fs.ls(f.path)))
     yield from _translator(folder, steps or 300)
     yield from _language_model(folder, steps or 500)
 

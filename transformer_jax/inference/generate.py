@@ -99,7 +99,7 @@ def generate_all(
         sizes[width] = max(sizes.get(width, 64), 64 * math.ceil(limit / 64))
 
     def most_rows(width: int) -> int:
-        place = 8 * shape.layers * shape.groups * shape.depth
+        place = 8 * shape.layers * shape.num_kv_heads * shape.head_dim
         fit = CACHE_BYTES // (place * config.beams * (width + sizes[width]))
         return min(fit, 32 if jax.default_backend() == "cpu" else 256)
 

@@ -21,7 +21,7 @@ Wanted = Int[Array, "batch places"] | None
 """The only places of each row whose output is needed. None stands for all."""
 
 
-def at_places(x: Vectors, wanted: Wanted) -> Vectors:
+def gather_positions(x: Vectors, wanted: Wanted) -> Vectors:
     return x if wanted is None else jnp.take_along_axis(x, wanted[..., None], axis=1)
 
 
@@ -85,7 +85,7 @@ class Block(nnx.Module):
             y = self.cross_attention.read(y, memory.projected, Layout(memory.mask), keys[2])
             x = self._leave(x, y.reshape(x.shape), self.cross_attention_norm, keys[3])
 
-        x = at_places(x, wanted)
+        x = gather_positions(x, wanted)
         y = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
         return self._leave(x, y, self.feed_forward_norm, keys[4]), state
 

@@ -62,7 +62,7 @@ class LearnedPositions(nnx.Module):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rotary:
+class RoPE:
     """Turns queries and keys by their positions, so that scores depend on distance alone.
 
     Feature i is paired with feature i + depth/2, the layout of published checkpoints.
@@ -74,7 +74,7 @@ class Rotary:
     @classmethod
     def at(
         cls, positions: Int[Array, "#batch length"], rates: np.ndarray, compute: Compute = DEFAULT
-    ) -> "Rotary":
+    ) -> "RoPE":
         angles = jnp.asarray(positions, jnp.float32)[..., None, None, None] * rates
         tables = jnp.cos(angles), jnp.sin(angles)
         # Left alone, XLA fuses the sines into every head of every layer and computes them anew.
@@ -93,8 +93,8 @@ class Rotary:
 
 def rotary_positions(
     positions: Int[Array, "#batch length"], depth: int, base: float = 10_000.0
-) -> Rotary:
-    return Rotary.at(positions, frequencies(depth, base))
+) -> RoPE:
+    return RoPE.at(positions, frequencies(depth, base))
 
 
 def stretched(

@@ -73,7 +73,7 @@ class Blueprint:
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, state)
 
-    def placed(self, mesh: sharding.AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
+    def sharded_shapes(self, mesh: sharding.AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
         """Each weight's shape, with its place on the mesh."""
         return {
             name: jax.ShapeDtypeStruct(

@@ -159,15 +159,15 @@ class ModelConfig(Settings):
         return min(self.train_length or self.context, self.context)
 
     @property
-    def groups(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.kv_heads or self.heads
 
     @property
-    def depth(self) -> int:
+    def head_dim(self) -> int:
         return self.head_size or self.width // self.heads
 
     @property
-    def hidden(self) -> int:
+    def feed_forward_width(self) -> int:
         return self.feed_forward or 4 * self.width
 
     @property
@@ -232,13 +232,14 @@ class ModelConfig(Settings):
             raise UserError(
                 "With model.residual=false nothing would pass. Set model.zero_outputs=false."
             )
-        check_heads(self.width, self.heads, self.groups, self.head_size)
-        if "rotary" in self.positions and self.depth % 2:
+        check_heads(self.width, self.heads, self.num_kv_heads, self.head_size)
+        if "rotary" in self.positions and self.head_dim % 2:
             raise UserError(
                 f"Rotary positions need an even head size, and model.width={self.width} with "
-                f"model.heads={self.heads} gives {self.depth}. Change one, or set model.head_size."
+                f"model.heads={self.heads} gives {self.head_dim}. Change one, or set "
+                "model.head_size."
             )
-        if self.rotary_rates and 2 * len(self.rotary_rates) != self.depth:
+        if self.rotary_rates and 2 * len(self.rotary_rates) != self.head_dim:
             raise UserError("model.rotary_rates needs one rate for each two features of a head.")
         if self.relative_reach <= self.relative_buckets // 2:
             raise UserError("model.relative_reach must be over half of model.relative_buckets.")

@@ -44,14 +44,17 @@ class Work:
         This is the formula of the PaLM paper: it counts no recomputation, and no saving by a mask.
         """
         c = self.config
-        queries, keys = 2 * c.width * c.heads * c.depth, 2 * c.width * c.groups * c.depth
-        feed_forward = (3 if c.gated else 2) * c.width * c.hidden
+        queries, keys = (
+            2 * c.width * c.heads * c.head_dim,
+            2 * c.width * c.num_kv_heads * c.head_dim,
+        )
+        feed_forward = (3 if c.gated else 2) * c.width * c.feed_forward_width
         total = self.stem + 6 * self.tokens * c.width * self.outputs
         for layers, length, source in self.passes:
             uses = length * (queries + keys + feed_forward)
             uses += length * queries + source * keys if source else 0
             read = sum(mechanism.span(length) + source for mechanism in c.mechanisms(layers))
-            total += 6 * layers * uses + 12 * c.heads * c.depth * length * read
+            total += 6 * layers * uses + 12 * c.heads * c.head_dim * length * read
         return total
 
     def activation_bytes(self, compute: Compute, tensor: int) -> int:
@@ -62,12 +65,12 @@ class Work:
             for dtype in (compute.activation_dtype, compute.residual_dtype)
         )
         branch_input = (residual + size) * c.width  # before and after its norm
-        feed_forward = branch_input + size * (2 + c.gated) * c.hidden // tensor
+        feed_forward = branch_input + size * (2 + c.gated) * c.feed_forward_width // tensor
         total = 0
         for layers, length, source in self.passes:
             kernel = self.attention_kernel(length, compute)[0]
-            heads = size * (c.heads + c.groups) * (2 * c.depth + 16 * (kernel == "cudnn"))
-            heads += size * (c.heads + c.groups) * c.depth * c.qk_norm
+            heads = size * (c.heads + c.num_kv_heads) * (2 * c.head_dim + 16 * (kernel == "cudnn"))
+            heads += size * (c.heads + c.num_kv_heads) * c.head_dim * c.qk_norm
             scores = 4 * c.heads * (length + source) if kernel == "dense" else 0
             attention = (2 if source else 1) * (branch_input + heads // tensor) + scores // tensor
             kept = {
@@ -87,14 +90,14 @@ class Work:
             (self.documents + 1)
             * self.tokens
             * c.heads
-            * c.depth
-            * (8 if c.groups < c.heads else 4)
+            * c.head_dim
+            * (8 if c.num_kv_heads < c.heads else 4)
         )
 
     def attention_kernel(self, length: int, compute: Compute) -> tuple[str, str]:
         """The kernel for packed rows of this length, and the reason if it is not a fused one."""
         c = self.config
-        heads = jax.ShapeDtypeStruct((1, length, c.heads, c.depth), compute.dtype)
+        heads = jax.ShapeDtypeStruct((1, length, c.heads, c.head_dim), compute.dtype)
         segment_ids: Any = jax.ShapeDtypeStruct((1, length), jnp.int32)
         lengths: Any = jax.ShapeDtypeStruct((1, self.documents), jnp.int32)
         scoring = kernels.Scoring(

@@ -8,14 +8,14 @@ from jaxtyping import Array, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.block import Wanted, at_places
+from transformer_jax.layers.block import Wanted, gather_positions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.linear import Linear, weight
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Segments, Stack, positions_of
+from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.models.text import Ids, TextStem, check_ids
 from transformer_jax.utils.flax import nnx
 
@@ -90,7 +90,7 @@ class TextEncoder(nnx.Module):
     def __call__(
         self,
         ids: Ids,
-        segments: Segments = None,
+        segments: SegmentIds = None,
         types: Ids | None = None,
         *,
         dropout_key: Key = None,
@@ -105,7 +105,7 @@ class TextEncoder(nnx.Module):
     def hidden(
         self,
         ids: Ids,
-        segments: Segments = None,
+        segments: SegmentIds = None,
         types: Ids | None = None,
         *,
         wanted: Wanted = None,
@@ -131,16 +131,16 @@ class TextEncoder(nnx.Module):
         return self.head["words"](hidden, self.embedding)  # type: ignore[no-any-return]
 
 
-def _making_up(kept: Array, segments: Segments) -> Float[Array, "batch length"]:
+def _making_up(kept: Array, segments: SegmentIds) -> Float[Array, "batch length"]:
     """Each kept token's factor, such that its text weighs as if the usual 12% were blanked."""
     segments = jnp.ones(kept.shape) if segments is None else segments
     same = segments[:, :, None] == segments[:, None]
     return 0.88 * kept * same.sum(axis=2) / jnp.maximum((same & kept[:, None]).sum(axis=2), 1)
 
 
-def first_vectors(hidden: Vectors, segments: Segments) -> Float[Array, "batch width"]:
+def first_vectors(hidden: Vectors, segments: SegmentIds) -> Float[Array, "batch width"]:
     """The vector of each row's first real token."""
     if segments is None:
         return hidden[:, 0]
     first = jnp.argmax(segments != 0, axis=1)
-    return at_places(hidden, first[:, None])[:, 0]
+    return gather_positions(hidden, first[:, None])[:, 0]

@@ -8,7 +8,7 @@ from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Segments, Stack, block_parts, positions_of
+from transformer_jax.models.stack import SegmentIds, Stack, block_parts, positions_of
 from transformer_jax.utils.flax import nnx
 
 
@@ -50,7 +50,7 @@ class _StackWithPositions(Stack):
         )
 
     def __call__(
-        self, x: Vectors, segments: Segments = None, *args: Any, **options: Any
+        self, x: Vectors, segments: SegmentIds = None, *args: Any, **options: Any
     ) -> Vectors:
         positions = positions_of(x, segments)
         if self.positions is not None:

@@ -17,7 +17,7 @@ from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.positions import positions_in
 from transformer_jax.layers.recurrent import GATES, Cell, State
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Segments
+from transformer_jax.models.stack import SegmentIds
 from transformer_jax.models.text import Ids, Logits, NextLogits, check_ids
 from transformer_jax.utils.flax import nnx
 
@@ -145,8 +145,8 @@ class RecurrentEncoderDecoder(nnx.Module):
         self,
         source: Ids,
         ids: Ids,
-        source_segments: Segments = None,
-        segments: Segments = None,
+        source_segments: SegmentIds = None,
+        segments: SegmentIds = None,
         *,
         dropout_key: Key = None,
     ) -> Logits:
@@ -157,8 +157,8 @@ class RecurrentEncoderDecoder(nnx.Module):
         self,
         source: Ids,
         ids: Ids,
-        source_segments: Segments = None,
-        segments: Segments = None,
+        source_segments: SegmentIds = None,
+        segments: SegmentIds = None,
         *,
         dropout_key: Key = None,
     ) -> Vectors:
@@ -190,7 +190,7 @@ class RecurrentEncoderDecoder(nnx.Module):
         return self.output_layer(hidden).logits()
 
     def prefill(
-        self, source: Ids, real: Segments, room: int, start: int
+        self, source: Ids, real: SegmentIds, room: int, start: int
     ) -> tuple[NextLogits, RecurrentCache]:
         """A state needs no room: it is as large after one token as after a thousand."""
         decoder, real = self.decoder.blocks, _or_ones(real, source)
@@ -212,7 +212,7 @@ class RecurrentEncoderDecoder(nnx.Module):
         return self.embedding(ids) * (self.config.width**0.5 if self.config.scale_embeddings else 1)
 
 
-def _or_ones(segments: Segments, ids: Ids) -> Ids:
+def _or_ones(segments: SegmentIds, ids: Ids) -> Ids:
     return jnp.ones(ids.shape, jnp.int32) if segments is None else jnp.asarray(segments)
 
 

@@ -11,7 +11,7 @@ from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
+from transformer_jax.models.stack import Cache, SegmentIds, Stack, positions_of
 from transformer_jax.models.text import Generator, Ids, Logits, NextLogits
 from transformer_jax.utils.flax import nnx
 
@@ -52,6 +52,6 @@ class SpeechToText(Generator):
         return self.decoder(x, None, encoded, dropout_key=keys[1])
 
     def prefill(
-        self, ids: Ids, real: Segments, room: int, encoded: Vectors
+        self, ids: Ids, real: SegmentIds, room: int, encoded: Vectors
     ) -> tuple[NextLogits, Cache]:
         return self._prefill(ids, real, room, encoded)

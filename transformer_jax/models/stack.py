@@ -15,14 +15,14 @@ from transformer_jax.layers.attention import probe
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.masks import Mask, segment_mask
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
-from transformer_jax.layers.block import Block, Memory, Wanted, at_places
+from transformer_jax.layers.block import Block, Memory, Wanted, gather_positions
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import (
     RelativePositions,
-    Rotary,
+    RoPE,
     alibi,
     frequencies,
     positions_in,
@@ -32,7 +32,7 @@ from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
-Segments = Int[Array, "batch length"] | None
+SegmentIds = Int[Array, "batch length"] | None
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +84,7 @@ def block_parts(
         "cross_attention": attention() if cross else None,
         "feed_forward": FeedForward(
             config.width,
-            config.hidden,
+            config.feed_forward_width,
             activation=config.activation,
             gated=config.gated,
             bias=config.feed_forward_bias,
@@ -106,7 +106,7 @@ def add_lora(blocks: nnx.Module, rank: int, rngs: nnx.Rngs) -> None:
             part.add_lora(rank, rngs)
 
 
-def positions_of(x: Array, segments: Segments) -> Int[Array, "#batch length"]:
+def positions_of(x: Array, segments: SegmentIds) -> Int[Array, "#batch length"]:
     return jnp.arange(x.shape[1])[None] if segments is None else positions_in(segments)
 
 
@@ -137,9 +137,9 @@ class Stack(nnx.Module):
     def __call__(
         self,
         x: Vectors,
-        segments: Segments = None,
+        segments: SegmentIds = None,
         encoded: Vectors | None = None,
-        encoded_segments: Segments = None,
+        encoded_segments: SegmentIds = None,
         *,
         places: Vectors | None = None,
         encoded_places: Vectors | None = None,
@@ -180,7 +180,7 @@ class Stack(nnx.Module):
 
             stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
             x, _ = jax.lax.scan(layers, x, (stacked, jnp.arange(0, count, period)))
-            x = at_places(x, wanted)
+            x = gather_positions(x, wanted)
         else:
             for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
                 x = run(block, x, key, wanted if block is self.blocks[-1] else None)
@@ -192,7 +192,7 @@ class Stack(nnx.Module):
         real: Int[Array, "batch length"],
         room: int,
         encoded: Vectors | None = None,
-        encoded_real: Segments = None,
+        encoded_real: SegmentIds = None,
     ) -> tuple[Vectors, Cache]:
         """The full pass over prompts, and their cache with room for further tokens."""
         layout = self._layout(segment_mask(real, causal=True), positions_in(real))._replace(
@@ -235,10 +235,10 @@ class Stack(nnx.Module):
             return Layout(mask, by_distance=functools.partial(alibi, heads=config.heads))
         if "rotary" not in config.positions:
             return Layout(mask)
-        rates = frequencies(config.depth, config.rotary_base)
+        rates = frequencies(config.head_dim, config.rotary_base)
         rates = np.array(config.rotary_rates, np.float32) if config.rotary_rates else rates
         rates = stretched(rates, config.rotary_factor, config.rotary_band)
-        return Layout(mask, Rotary.at(positions, rates, self.compute))
+        return Layout(mask, RoPE.at(positions, rates, self.compute))
 
     def _finish(self, x: Vectors) -> Vectors:
         return (x if self.norm is None else self.norm(x)).astype(jnp.float32)

@@ -136,7 +136,7 @@ class Swin(nnx.Module):
 def stage_configs(config: ModelConfig) -> list[ModelConfig]:
     """From stage to stage, the width, the heads and the side of a patch double."""
     sizes = {name: getattr(config, name) for name in ("width", "heads", "patch_size")}
-    sizes |= {"feed_forward": config.hidden, "kv_heads": config.groups}
+    sizes |= {"feed_forward": config.feed_forward_width, "kv_heads": config.num_kv_heads}
     return [
         config.replace(
             stages=None, layers=layers, **{name: n * 2**stage for name, n in sizes.items()}

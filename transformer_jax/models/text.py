@@ -10,14 +10,14 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.block import at_places
+from transformer_jax.layers.block import gather_positions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
 from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Cache, Segments, Stack, positions_of
+from transformer_jax.models.stack import Cache, SegmentIds, Stack, positions_of
 from transformer_jax.utils.flax import nnx
 
 Ids = Int[Array, "batch length"]
@@ -110,16 +110,16 @@ class Generator(nnx.Module):
     def _prefill(
         self,
         ids: Ids,
-        real: Segments,
+        real: SegmentIds,
         room: int,
         encoded: Vectors | None = None,
-        encoded_real: Segments = None,
+        encoded_real: SegmentIds = None,
     ) -> tuple[NextLogits, Cache]:
         real = jnp.ones(ids.shape, jnp.int32) if real is None else (real != 0).astype(jnp.int32)
         x = self._embed(self.decoder_stem, ids, positions_in(real))
         hidden, cache = self.decoder.prefill(x, real, room, encoded, encoded_real)
         last = jnp.argmax(real * jnp.arange(ids.shape[1]), axis=1)
-        return self.logits(at_places(hidden, last[:, None])[:, 0]), cache
+        return self.logits(gather_positions(hidden, last[:, None])[:, 0]), cache
 
     def _embed(self, stem: TextStem, ids: Ids, positions: Array, key: Key = None) -> Vectors:
         check_ids(ids, self.vocabulary)
@@ -136,13 +136,13 @@ class LanguageModel(Generator):
     ) -> None:
         super().__init__(config, vocabulary, False, compute, rngs)
 
-    def __call__(self, ids: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Logits:
+    def __call__(self, ids: Ids, segments: SegmentIds = None, *, dropout_key: Key = None) -> Logits:
         return self.logits(self.hidden(ids, segments, dropout_key=dropout_key))
 
     def hidden(
         self,
         ids: Ids,
-        segments: Segments = None,
+        segments: SegmentIds = None,
         *,
         segment_lengths: Int[Array, "batch documents"] | None = None,
         dropout_key: Key = None,
@@ -151,7 +151,7 @@ class LanguageModel(Generator):
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
         return self.decoder(x, segments, segment_lengths=segment_lengths, dropout_key=keys[1])
 
-    def prefill(self, ids: Ids, real: Segments, room: int) -> tuple[NextLogits, Cache]:
+    def prefill(self, ids: Ids, real: SegmentIds, room: int) -> tuple[NextLogits, Cache]:
         """Reads prompts, padded on either side, and leaves room for more tokens."""
         return self._prefill(ids, real, room)
 
@@ -172,8 +172,8 @@ class EncoderDecoder(Generator):
         self,
         source: Ids,
         ids: Ids,
-        source_segments: Segments = None,
-        segments: Segments = None,
+        source_segments: SegmentIds = None,
+        segments: SegmentIds = None,
         *,
         dropout_key: Key = None,
     ) -> Logits:
@@ -181,7 +181,9 @@ class EncoderDecoder(Generator):
         hidden = self.hidden(source, ids, source_segments, segments, dropout_key=dropout_key)
         return self.logits(hidden)
 
-    def encode(self, source: Ids, segments: Segments = None, *, dropout_key: Key = None) -> Vectors:
+    def encode(
+        self, source: Ids, segments: SegmentIds = None, *, dropout_key: Key = None
+    ) -> Vectors:
         keys = split(dropout_key, 2)
         x = self._embed(self.encoder_stem, source, positions_of(source, segments), keys[0])
         return self.encoder(x, segments, dropout_key=keys[1])
@@ -190,8 +192,8 @@ class EncoderDecoder(Generator):
         self,
         source: Ids,
         ids: Ids,
-        source_segments: Segments = None,
-        segments: Segments = None,
+        source_segments: SegmentIds = None,
+        segments: SegmentIds = None,
         *,
         dropout_key: Key = None,
     ) -> Vectors:
@@ -201,7 +203,7 @@ class EncoderDecoder(Generator):
         return self.decoder(x, segments, encoded, source_segments, dropout_key=keys[2])
 
     def prefill(
-        self, source: Ids, real: Segments, room: int, start: int
+        self, source: Ids, real: SegmentIds, room: int, start: int
     ) -> tuple[NextLogits, Cache]:
         """Encodes sources, feeds the decoder its start token, and leaves room for more tokens."""
         ids = jnp.full((len(source), 1), start)

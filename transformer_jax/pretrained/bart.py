@@ -39,7 +39,7 @@ class TwoStacks(Family):
         return super().settings(config)
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        own = {"decoder_attention_heads": model.heads, "decoder_ffn_dim": model.hidden}
+        own = {"decoder_attention_heads": model.heads, "decoder_ffn_dim": model.feed_forward_width}
         return super().config(model) | own
 
 

@@ -36,7 +36,7 @@ class Checkpoint:
     """The weights are fetched only once the config has been accepted."""
 
     def __init__(self, place: str) -> None:
-        self.place = place
+        self.path = place
         self._folder = Folder(hub.fetch(place, SMALL_FILES) if hub.is_name(place) else place)
         if not (self._folder.local and self._folder.has("config.json")):
             raise UserError(
@@ -67,7 +67,7 @@ class Checkpoint:
         tasks = [task for task, name in classes.items() if name == named]
         if not tasks and named.lower() != f"{self.family.name}model":
             known = ", ".join(dict.fromkeys(classes.values()))
-            raise UserError(f"{self.place} is a {named}, and transformer-jax supports {known}.")
+            raise UserError(f"{self.path} is a {named}, and transformer-jax supports {known}.")
         if self.config.get("problem_type") == "multi_label_classification":
             raise self.family.unsupported("problem_type", self.config["problem_type"])
         return "embedding" if self._folder.has("modules.json") else (tasks or [*classes])[0]
@@ -97,7 +97,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         if not self.family.reads_text:
             return None
-        tokenizer = Tokenizer.load(self._folder.place).as_published()
+        tokenizer = Tokenizer.load(self._folder.path).as_published()
         if (start := self._generation.get("decoder_start_token_id")) is not None:
             tokenizer.start, tokenizer.settings["decoder_start_token"] = (
                 start,
@@ -118,11 +118,11 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> tensors.Tensors:
-        folder = Path(self._folder.place)
+        folder = Path(self._folder.path)
         paths = tensors.files_in(folder)
-        if hub.is_name(self.place) and not (paths and all(map(Path.is_file, paths))):
-            hub.fetch(self.place, WEIGHT_FILES, revision=folder.name, bar=True)
-        return tensors.Tensors(folder, self.place, self.family.base)
+        if hub.is_name(self.path) and not (paths and all(map(Path.is_file, paths))):
+            hub.fetch(self.path, WEIGHT_FILES, revision=folder.name, bar=True)
+        return tensors.Tensors(folder, self.path, self.family.base)
 
     def _tied(self) -> bool:
         """A checkpoint's own output layer wins over a config that says that it is tied."""
@@ -164,7 +164,7 @@ class Checkpoint:
                 value = value[: shape.shape[0]]  # A shorter model.context keeps the first.
             if value.shape != shape.shape:
                 raise UserError(
-                    f"The tensor {stored} of {self.place} has the shape {value.shape}, where "
+                    f"The tensor {stored} of {self.path} has the shape {value.shape}, where "
                     f"{shape.shape} is needed. Check its config.json, and model.context."
                 )
             yield name, _placed(value, shape)
@@ -178,7 +178,7 @@ class Checkpoint:
         advice = (
             "Fine-tune it for this task first." if name.startswith("head.") else "Fetch it again."
         )
-        return UserError(f"{self.place} lacks the tensor {link.names[0].lstrip('~')}. {advice}")
+        return UserError(f"{self.path} lacks the tensor {link.names[0].lstrip('~')}. {advice}")
 
     def _check_unexpected(self, links: list[Link]) -> None:
         known = {name for link in links for name in link.names}
@@ -191,7 +191,7 @@ class Checkpoint:
         for name in self.tensors.names:
             if name not in known and not re.fullmatch(self.family.ignored, name):
                 raise UserError(
-                    f"{self.place} has a tensor, {name}, for which its config.json has no place. "
+                    f"{self.path} has a tensor, {name}, for which its config.json has no place. "
                     "Check that the config belongs to these weights."
                 )
 

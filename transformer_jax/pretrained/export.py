@@ -33,7 +33,11 @@ NO_MATTER = (
 def _effective(model: ModelConfig, task: str) -> dict[str, Any]:
     """The settings that decide what the model computes, with their defaults filled in."""
     settings = {key: value for key, value in model if key not in NO_MATTER}
-    settings |= {"kv_heads": model.groups, "head_size": model.depth, "feed_forward": model.hidden}
+    settings |= {
+        "kv_heads": model.num_kv_heads,
+        "head_size": model.head_dim,
+        "feed_forward": model.feed_forward_width,
+    }
     settings["decoder_layers"] = (
         (model.decoder_layers or model.layers) if task in (*WRITERS[1:], "detection") else 0
     )

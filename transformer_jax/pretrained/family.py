@@ -126,9 +126,9 @@ class Family:
     def config(self, model: ModelConfig) -> dict[str, Any]:
         """The `config.json` nearest to our settings."""
         values = dict(model) | {
-            "kv_heads": model.groups,
-            "head_size": model.depth,
-            "feed_forward": model.hidden,
+            "kv_heads": model.num_kv_heads,
+            "head_size": model.head_dim,
+            "feed_forward": model.feed_forward_width,
             "decoder_layers": model.decoder_layers or model.layers,
             "context": model.context + self.unused_positions,
             "activation": next(k for k, ours in ACTIVATIONS.items() if ours == model.activation),

@@ -47,7 +47,10 @@ class Swin(Vit):
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
         heads = [model.heads * 2**stage for stage in range(len(model.stages or (1,)))]
-        return super().config(model) | {"num_heads": heads, "mlp_ratio": model.hidden / model.width}
+        return super().config(model) | {
+            "num_heads": heads,
+            "mlp_ratio": model.feed_forward_width / model.width,
+        }
 
     def link(self, weight: str, model: ModelConfig) -> Link | None:
         link = Family.link(self, weight, model)

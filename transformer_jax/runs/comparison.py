@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from transformer_jax.config.schema import PLACES, Config, Source
+from transformer_jax.config.schema import PATH_SETTINGS, Config, Source
 from transformer_jax.errors import UserError, redact
 from transformer_jax.report import pictures, run_report
 from transformer_jax.training.metrics import read_rows
@@ -15,7 +15,7 @@ from transformer_jax.utils.storage import DamagedFileError
 def compare(runs: Sequence[Source], out: Source) -> None:
     """Writes a page with the runs' curves, their scores, and the settings that differ."""
     pictures.check_suffix(os.fspath(out), (".html",))
-    folders = {folder.place: folder for folder in map(RunFolder, runs)}
+    folders = {folder.path: folder for folder in map(RunFolder, runs)}
     if not folders:
         raise UserError("There is nothing to compare. Name some runs.")
     names = [place.rpartition("/")[2] for place in folders]
@@ -36,7 +36,9 @@ def summary(folder: RunFolder) -> run_report.Summary:
         loss, step = min(validated)
         scores = scores if scores.get("step") == step else {"step": step, "loss": loss}
     # A report gets passed around, and an address of data may hold a password.
-    settings = {k: v for k, v in Config().overridden(stored).flat().items() if k not in PLACES}
+    settings = {
+        k: v for k, v in Config().overridden(stored).flat().items() if k not in PATH_SETTINGS
+    }
     digests = {key: value[:8] for key, value in folder.facts.get("fingerprints", {}).items()}
     settings |= {f"{key} (a digest of its content)": value for key, value in digests.items()}
     if start := stored["model"]["pretrained"]:

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.config.schema import PLACES, Config
+from transformer_jax.config.schema import PATH_SETTINGS, Config
 from transformer_jax.data.pipeline import holdout
 from transformer_jax.data.pipeline.batches import stream
 from transformer_jax.data.pipeline.examples import Arrays
@@ -19,7 +19,7 @@ from transformer_jax.errors import UserError, redact
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
 from transformer_jax.runs.fitting import make_trainer
-from transformer_jax.tasks.base import Batch, Known, Loss, find_task
+from transformer_jax.tasks.base import Batch, Loss, TaskAssets, find_task
 from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.origins import open_origin
@@ -32,7 +32,7 @@ from transformer_jax.utils import logs
 def without_secrets(config: Config) -> dict[str, Any]:
     """The config's sections as a run stores them, with no password or token in any address."""
     sections = config.model_dump()
-    for section, name in (key.split(".") for key in PLACES):
+    for section, name in (key.split(".") for key in PATH_SETTINGS):
         if sections[section][name]:
             sections[section][name] = redact(sections[section][name])
     return sections
@@ -41,19 +41,19 @@ def without_secrets(config: Config) -> dict[str, Any]:
 class Experiment:
     """A config with its data, as `prepare` returns it."""
 
-    def __init__(self, config: Config, resumed: Known | None = None) -> None:
+    def __init__(self, config: Config, resumed: TaskAssets | None = None) -> None:
         """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
         self._origin, known = None, resumed
         if config.model.pretrained and not resumed:
             self._origin = open_origin(config.model.pretrained, config.task)
             # A new run takes today's rules for data, whichever its starting model had.
             facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
-            known = Known(self._origin.tokenizer, facts)
+            known = TaskAssets(self._origin.tokenizer, facts)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.
         self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
-        self.tokenizer = self.task.known.tokenizer
+        self.tokenizer = self.task.assets.tokenizer
         self.steps = config.train.length(self.data.batches.per_epoch)
 
     def trainer(self, mesh: Mesh) -> Trainer:
@@ -67,7 +67,7 @@ class Experiment:
         same_labels = not self.task.labels or self.task.labels in self._origin.facts.values()
         shapes = {
             name: shape
-            for name, shape in trainer.blueprint.placed(trainer.mesh).items()
+            for name, shape in trainer.blueprint.sharded_shapes(trainer.mesh).items()
             if ".lora_" not in name and (same_labels or ".labels." not in name)
         }
         return dict(self._origin.weights(shapes, new_head=True))

@@ -25,10 +25,10 @@ from transformer_jax.models.blueprint import Blueprint, weights_of
 from transformer_jax.pretrained import export
 from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
-from transformer_jax.tasks.base import HELD_OUT, Known, Result, Scores, Task, find_task
+from transformer_jax.tasks.base import HELD_OUT, Result, Scores, Task, TaskAssets, find_task
 from transformer_jax.tasks.text.translation import SAMPLE_PAIRS, Translation
 from transformer_jax.training import memory
-from transformer_jax.training.evaluation import Scorer
+from transformer_jax.training.evaluation import Evaluator
 from transformer_jax.training.origins import Origin, SavedRun, open_origin
 from transformer_jax.utils.settings import flatten
 from transformer_jax.utils.storage import absolute
@@ -52,7 +52,7 @@ class Predictor:
 
     def __init__(self, config: Config, task: Task, origin: Origin) -> None:
         self.config, self.task, self.origin = config, task, origin
-        self.tokenizer, self.mesh = task.known.tokenizer, sharding.make_mesh(config.mesh)
+        self.tokenizer, self.mesh = task.assets.tokenizer, sharding.make_mesh(config.mesh)
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
         shapes = self._shapes(compute.dtype)
@@ -62,7 +62,7 @@ class Predictor:
         self.model = self._blueprint.merge({n: quantise(n, x) if small else x for n, x in weights})
 
     def _shapes(self, matrix_type: Any) -> dict[str, jax.ShapeDtypeStruct]:
-        placed = self._blueprint.placed(self.mesh)
+        placed = self._blueprint.sharded_shapes(self.mesh)
         return {n: x.update(dtype=matrix_type) if x.ndim > 1 else x for n, x in placed.items()}
 
     @classmethod
@@ -90,7 +90,7 @@ class Predictor:
             facts = task.sentence_facts(_validation_pairs(origin, saved.data))
             if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in asked:
                 config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
-        return cls(config, task(config, Known(origin.tokenizer, facts)), origin)
+        return cls(config, task(config, TaskAssets(origin.tokenizer, facts)), origin)
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """An output for an input, or a list for a list. Options are the `decode.*` settings."""
@@ -199,7 +199,7 @@ class Predictor:
 
     def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
-        scorer = Scorer(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
+        scorer = Evaluator(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
         return scorer(weights_of(self.model), self.task.batches(examples, self.config.train.batch))
 
     def _examples(self) -> Sequence[Any]:
@@ -207,7 +207,7 @@ class Predictor:
         if data.test:
             return self.task.read(data.test, data)
         if self.task.splits_itself:
-            return self.task.read(data.training_place, data)
+            return self.task.read(data.training_path, data)
         if not isinstance(self.origin, SavedRun):
             raise UserError("There is nothing to score. Add data.test=FILE to the command.")
         log.warning("There is no data.test, so these are the scores of the validation split.")

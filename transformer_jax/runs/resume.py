@@ -13,7 +13,7 @@ import jax
 
 from transformer_jax.config import presets
 from transformer_jax.config.schema import (
-    PLACES,
+    PATH_SETTINGS,
     SPLITS,
     Config,
     Overrides,
@@ -36,7 +36,7 @@ MAY_CHANGE = (
     *("train.log_every", "train.eval_every", "train.checkpoint_"),
     *("train.profile_step", "train.peak_teraflops"),
     *("decode.", "data.bleu_tokenizer", "data.max_skipped"),
-    *set(PLACES) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
+    *set(PATH_SETTINGS) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
 )
 DEVICE_CHOICES = (
     *("mesh.data", "mesh.fsdp", "train.accumulate", "train.peak_teraflops"),
@@ -90,7 +90,9 @@ def _follow_extends(source: str) -> tuple[str | None, set[str]]:
 def request_facts(request: Request, config: Config) -> dict[str, Any]:
     """For `run.json`: the preset, and what was asked for where the data then decided."""
     asked, chosen = request.config.flat(), config.flat()
-    fitted = {key: asked[key] for key in asked if asked[key] != chosen[key] and key not in PLACES}
+    fitted = {
+        key: asked[key] for key in asked if asked[key] != chosen[key] and key not in PATH_SETTINGS
+    }
     return {"preset": request.preset, "fitted": fitted}
 
 
@@ -119,7 +121,8 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
     refused = [
         key
         for key, value in changes.items()
-        if not key.startswith(MAY_CHANGE) and not (key in PLACES and redact(str(value)) == old[key])
+        if not key.startswith(MAY_CHANGE)
+        and not (key in PATH_SETTINGS and redact(str(value)) == old[key])
     ]
     if refused == ["task"] and _task_for_data(request, saved) == saved.task:
         refused, changes["task"] = [], saved.task

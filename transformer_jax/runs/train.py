@@ -11,7 +11,7 @@ from transformer_jax.report import run_report
 from transformer_jax.runs import comparison, fitting, resume
 from transformer_jax.runs.experiment import Experiment, without_secrets
 from transformer_jax.runs.predictor import Predictor
-from transformer_jax.tasks.base import Known, Scores
+from transformer_jax.tasks.base import Scores, TaskAssets
 from transformer_jax.training import checkpoints, cluster
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.lease import Lease
@@ -97,7 +97,7 @@ def _resumed(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Tr
     config, origin = resume.resumed_config(request, saved, folder), SavedRun(folder)
     config.check_mesh(jax.device_count(), training=True)
     same_tokenizer = redact(saved.data.tokenizer or "") == redact(config.data.tokenizer or "")
-    known = Known(origin.tokenizer, origin.facts) if same_tokenizer else None
+    known = TaskAssets(origin.tokenizer, origin.facts) if same_tokenizer else None
     experiment = Experiment(config, known)
     resume.check_data(folder, experiment.data.fingerprints)
     try:
@@ -119,7 +119,7 @@ def _report(
 ) -> Run:
     config, origin = experiment.config, SavedRun(folder)
     merged = config.overridden({"model.lora_rank": 0, **choices})
-    task = type(experiment.task)(merged, experiment.task.known)
+    task = type(experiment.task)(merged, experiment.task.assets)
     best = Predictor(merged, task, origin)
     valid = experiment.data.valid
     count = min(MAX_SCORED_EXAMPLES, len(valid))
@@ -134,9 +134,9 @@ def _report(
 
     def write() -> None:
         folder.write_json(SCORES, scores)
-        title = f"{folder.place.rpartition('/')[2]}: {config.task}"
+        title = f"{folder.path.rpartition('/')[2]}: {config.task}"
         summary = comparison.summary(folder)._replace(scores=scores)
         folder.write(REPORT, run_report.render(title, summary, samples))
 
     cluster.on_first_host(write)
-    return Run(folder.place, scores)
+    return Run(folder.path, scores)

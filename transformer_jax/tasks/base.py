@@ -57,7 +57,7 @@ class Loss(NamedTuple):
     """The number of real tokens or examples."""
 
 
-class Known(NamedTuple):
+class TaskAssets(NamedTuple):
     """What a trained model brings beside its weights."""
 
     tokenizer: Tokenizer | None
@@ -95,15 +95,15 @@ class Task(abc.ABC):
         if "name" in vars(cls):
             TASKS.update(dict.fromkeys((cls.name, *vars(cls).get("aliases", ())), cls))
 
-    def __init__(self, setup: Setup, known: Known) -> None:
-        self.setup, self.known, self.facts = setup, known, known.facts
+    def __init__(self, setup: Setup, known: TaskAssets) -> None:
+        self.setup, self.assets, self.facts = setup, known, known.facts
         self.context = setup.model.context
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.known.tokenizer is None:
+        if self.assets.tokenizer is None:
             raise AttributeError(f"The task {self.name} has no tokenizer.")
-        return self.known.tokenizer
+        return self.assets.tokenizer
 
     @property
     def vocabulary(self) -> int:
@@ -119,7 +119,7 @@ class Task(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         """Reads the training data. `known` is from the model that training goes on from."""
 
@@ -230,7 +230,7 @@ class Task(abc.ABC):
 
     def for_export(self) -> tuple[str, Tokenizer | None, DecodeConfig]:
         """The task's name among the families, and all that makes others read and write as we do."""
-        return self.name, self.known.tokenizer, self.setup.decode
+        return self.name, self.assets.tokenizer, self.setup.decode
 
 
 def find_task(name: str) -> type[Task]:

@@ -17,7 +17,7 @@ from transformer_jax.data.io.files import digest
 from transformer_jax.data.pipeline.batches import Batches, BatchSize, RowBatches
 from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.pipeline.holdout import read_splits
-from transformer_jax.tasks.base import Batch, Known, Setup, Task, TrainingData
+from transformer_jax.tasks.base import Batch, Setup, Task, TaskAssets, TrainingData
 
 Chance = np.random.Generator | None
 """For augmenting an example that is trained on."""
@@ -31,7 +31,7 @@ class FileTask(Task):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         known = known or cls.from_scratch()
         every, train, valid = read_splits(cls.read, lambda example: example.digest, setup.data)
@@ -44,12 +44,12 @@ class FileTask(Task):
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        task = cls(setup, Known(None, {}))
+        task = cls(setup, TaskAssets(None, {}))
         return task, shapes_of(task.largest_row(), size.rows(task.row_tokens))
 
     @classmethod
     @abc.abstractmethod
-    def from_scratch(cls) -> Known:
+    def from_scratch(cls) -> TaskAssets:
         """What stands in for a starting model's tokenizer and facts."""
 
     @classmethod

@@ -28,16 +28,16 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.forecaster import QUANTILES, Forecaster, patch_steps
-from transformer_jax.tasks import views
+from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import (
     Batch,
-    Known,
     Loss,
     Result,
     Samples,
     Scores,
     Setup,
     Task,
+    TaskAssets,
     TrainingData,
 )
 from transformer_jax.tasks.file_task import named, shapes_of
@@ -81,12 +81,12 @@ class Forecasting(Task):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         data = setup.data
         if data.valid:
             raise UserError("A series is split by time. Leave data.valid out, and set data.split.")
-        table = read_series(data.training_place, data)
+        table = read_series(data.training_path, data)
         edges, rows = _edges(data.split, len(table.values)), np.arange(len(table.values))
         part, content = table.values[: edges[0]], _digest(table)
         scales = np.stack(
@@ -94,10 +94,10 @@ class Forecasting(Task):
         )
         seen = [str(date) for date in instants(table.dates)[[0, edges[1] - 1]]]
         facts = {"scales": dict(zip(table.names, scales.tolist(), strict=True)), "seen": seen}
-        task = cls(setup, Known(None, facts | {"digest": content, "tested_rows": edges[2]}))
+        task = cls(setup, TaskAssets(None, facts | {"digest": content, "tested_rows": edges[2]}))
         train = task._windows(table, rows < edges[0], "training part")
         valid = task._windows(table, (rows >= edges[0]) & (rows < edges[1]), "validation part")
-        task.read(data.test or data.training_place, data)  # A mistake should show before training.
+        task.read(data.test or data.training_path, data)  # A mistake should show before training.
         log.info(
             "%d series: %s rows to train on, then %s to validate on and %s to test on.",
             len(table.names),
@@ -107,7 +107,7 @@ class Forecasting(Task):
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        task = cls(setup, Known(None, {}))
+        task = cls(setup, TaskAssets(None, {}))
         row = task._row(Window(np.zeros(task.context + setup.model.horizon), 1))
         return task, shapes_of(row, size.rows(task.work({}).tokens))
 
@@ -242,13 +242,13 @@ class Forecasting(Task):
 
     def attention(
         self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[views.View]:
+    ) -> list[attention_views.View]:
         """Among the first series' patches, each named by its last date."""
         table, past = self.latest(given)
         ends = table.local_dates[-self.context :][patch_steps(self.setup.model)[:, -1]]
         patches = Spelled.each(ends.astype(str))
-        return views.labelled(
-            views.weights_of_one(model, [np.float32(past[0])]), encoder=(patches, patches)
+        return attention_views.labelled(
+            attention_views.weights_of_one(model, [np.float32(past[0])]), encoder=(patches, patches)
         )
 
     def brief(self, result: Result) -> Result:

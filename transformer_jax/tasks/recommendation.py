@@ -29,13 +29,13 @@ from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import (
     Batch,
-    Known,
     Loss,
     Result,
     Samples,
     Scores,
     Setup,
     Task,
+    TaskAssets,
     TrainingData,
     some,
 )
@@ -58,13 +58,13 @@ class Recommendation(Task):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         """Each history's last item is for testing, and the one before for validation."""
         data = setup.data
         if data.valid:
             raise UserError("Each history's last two items are held out. Leave data.valid out.")
-        every = read_histories(data.training_place, data)
+        every = read_histories(data.training_path, data)
         train = [own._replace(items=own.items[:-2] or own.items) for own in every]
         valid = [own._replace(items=own.items[:-1]) for own in every if len(own.items) > 2]
         if not valid or not (usable := [own for own in train if len(own.items) > 1]):
@@ -73,7 +73,7 @@ class Recommendation(Task):
         items = known.facts["items"] if known else sorted({i for own in every for i in own.items})
         repeats = 1 - sum(len(set(own.items)) for own in train) / counts.total() >= REPEATS
         facts = {"items": items, "counts": [counts[item] for item in items], "repeats": repeats}
-        task = cls(setup, Known(None, facts))
+        task = cls(setup, TaskAssets(None, facts))
         if data.test:  # A mistake should show before training.
             task.read(data.test, data)
         log.info("%s histories of %s items.", f"{len(every):,}", f"{len(items):,}")
@@ -84,7 +84,7 @@ class Recommendation(Task):
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        task = cls(setup, Known(None, {"items": range(setup.model.vocabulary or 10_000)}))
+        task = cls(setup, TaskAssets(None, {"items": range(setup.model.vocabulary or 10_000)}))
         return task, corpus_task.full_batch(setup, size, ("inputs", "targets", "segments"))
 
     @property

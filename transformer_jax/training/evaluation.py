@@ -11,7 +11,7 @@ from transformer_jax import sharding
 from transformer_jax.data.pipeline.batches import Batches, peek, stream
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
-from transformer_jax.training.step import in_pieces
+from transformer_jax.training.step import over_microbatches
 
 MICROBATCH_TOKENS = 16_384
 """The most tokens that one device scores at one time."""
@@ -31,13 +31,13 @@ def feed(batches: Batches, first: int, stop: int, mesh: Mesh, pieces: int) -> It
     return (sharding.shard_batch(mesh, batch) for batch in stream(batches, first, stop, pick))
 
 
-class Scorer:
+class Evaluator:
     """It splits a batch into at least `pieces` microbatches, and more where the batch is large."""
 
     def __init__(self, task: Task, blueprint: Blueprint, mesh: Mesh, pieces: int = 1) -> None:
         def loss(weights: Weights, batch: Batch, pieces: int) -> Loss:
             model = blueprint.merge(weights)
-            return Loss(*in_pieces(lambda piece, _: task.loss(model, piece), batch, pieces))
+            return Loss(*over_microbatches(lambda piece, _: task.loss(model, piece), batch, pieces))
 
         whole = sharding.sharding(mesh)
         self._loss = jax.jit(sharding.on_mesh(mesh, loss), out_shardings=whole, static_argnums=2)

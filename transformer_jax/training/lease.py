@@ -50,7 +50,7 @@ class Lease:
                 raise self._taken()
             self._folder.remove(NAME)
         try:
-            path = self._folder.path(NAME)
+            path = self._folder.fs_path(NAME)
             with self._folder.accessing(NAME), self._folder.fs.open(path, "xb") as file:
                 file.write(json.dumps(self._holder).encode())
         except FileExistsError:

@@ -18,7 +18,7 @@ from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
 from transformer_jax.training.checkpoints import Progress
-from transformer_jax.training.evaluation import Scorer, feed
+from transformer_jax.training.evaluation import Evaluator, feed
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog, Row
@@ -51,7 +51,9 @@ class Loop:
         assert isinstance(trainer.mesh, Mesh)
         self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
         self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
-        self.scorer = Scorer(trainer.task, trainer.blueprint, self.mesh, self.config.microbatches)
+        self.scorer = Evaluator(
+            trainer.task, trainer.blueprint, self.mesh, self.config.microbatches
+        )
         self.progress = Progress()
         self._compiled: dict[Any, Any] = {}
         self._unread: deque[tuple[Result, float]] = deque()
@@ -137,7 +139,7 @@ class Loop:
         if shapes not in self._compiled:
             self._read_results()
             with self.meter.paused():
-                self._compiled[shapes] = self.trainer.step.lower(self.state, batch).compile()
+                self._compiled[shapes] = self.trainer.train_step.lower(self.state, batch).compile()
         self.state, result = self._compiled[shapes](self.state, batch)
         work = self.trainer.task.work(batch)
         self._unread.append((result, work.flops() / work.tokens))

@@ -23,7 +23,7 @@ THIS_MACHINE: dict[str, Any] = {"mesh": {}, "compute": {}}
 
 
 class Origin(Protocol):
-    place: str
+    path: str
     task: str
 
     @property
@@ -56,7 +56,7 @@ class SavedRun:
     """A run's best weights, with any LoRA merged in."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.place = folder, folder.place
+        self.folder, self.path = folder, folder.path
         self._settings = folder.settings() or {}
         self.task: str = self._settings["task"]
         self.loaded_step: int | None = None
@@ -64,7 +64,7 @@ class SavedRun:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.place) if find_task(self.task).reads_text else None
+        return Tokenizer.load(self.path) if find_task(self.task).reads_text else None
 
     @property
     def facts(self) -> dict[str, Any]:

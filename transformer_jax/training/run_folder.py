@@ -31,18 +31,18 @@ class RunFolder(Folder):
         settings = read_yaml(self.read(CONFIG), self / CONFIG)
         if not isinstance(settings, dict) or "format_version" not in settings:
             return None
-        check_version(settings.pop("format_version"), self.place)
+        check_version(settings.pop("format_version"), self.path)
         if not {"task", "data", "model", "train", "optimizer"} <= settings.keys():
             raise DamagedFileError(f"{self / CONFIG} is cut short. Copy it again.")
         return settings
 
     def check_path(self) -> None:
         """Refuses a path at which Orbax would read or write other files than those named."""
-        if not (self.local or self.place.startswith("gs://")):
+        if not (self.local or self.path.startswith("gs://")):
             raise UserError(f"A run cannot be kept at {self}. Choose a local folder or gs://.")
         reserved = ["\\"] if self.local else ["\\", "::", *"*?[]#"]
-        found = [part for part in reserved if part in self.place]
-        if self.local and os.fsencode(self.place).decode(errors="replace") != self.place:
+        found = [part for part in reserved if part in self.path]
+        if self.local and os.fsencode(self.path).decode(errors="replace") != self.path:
             found.append("a byte that is not UTF-8")
         if found:
             raise UserError(
@@ -52,7 +52,7 @@ class RunFolder(Folder):
 
     def check_free(self, names: Mapping[str, str]) -> None:
         """A new run may share a folder with other files, but overwrites none."""
-        if self.local and os.path.isfile(self.place):
+        if self.local and os.path.isfile(self.path):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
         for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, *names):
             if self.has(name):

@@ -47,7 +47,7 @@ class Result(NamedTuple):
     """False once the run has diverged."""
 
 
-def in_pieces(function: Callable[[Batch, Array], Any], batch: Batch, pieces: int) -> Any:
+def over_microbatches(function: Callable[[Batch, Array], Any], batch: Batch, pieces: int) -> Any:
     """The sum of a function over pieces of a batch, with one piece's memory."""
     if pieces == 1:
         return function(batch, jnp.int32(0))
@@ -118,7 +118,7 @@ class Trainer:
     @functools.cached_property
     def abstract_state(self) -> State:
         """The state's shapes. Whatever belongs to a weight is sharded like that weight."""
-        weights = self.blueprint.placed(self.mesh)
+        weights = self.blueprint.sharded_shapes(self.mesh)
 
         def place(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             owner = weights.get(getattr(path[-1], "key", ""))
@@ -149,16 +149,16 @@ class Trainer:
         return State(*compiled(self.config.seed, given or {}))
 
     @functools.cached_property
-    def step(self) -> Any:
+    def train_step(self) -> Any:
         """(state, batch) -> (state, result), compiled once for each shape of batch."""
         return jax.jit(
-            sharding.on_mesh(self.mesh, self._step),
+            sharding.on_mesh(self.mesh, self._train_step),
             out_shardings=(self.shardings, sharding.sharding(self.mesh)),
             donate_argnums=0,
             compiler_options=self.compiler_options or None,
         )
 
-    def _step(self, state: State, batch: Batch) -> tuple[State, Result]:
+    def _train_step(self, state: State, batch: Batch) -> tuple[State, Result]:
         key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
         scale = state.loss_scale if self.scale_loss else 1.0
 
@@ -175,7 +175,7 @@ class Trainer:
                 n: sharding.constrain(x, *self.blueprint.axes[n]) for n, x in sums.items()
             }, loss
 
-        sums, loss = in_pieces(gradient, batch, self.config.microbatches)
+        sums, loss = over_microbatches(gradient, batch, self.config.microbatches)
         share = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
         gradients = jax.tree.map(lambda x: x * share, sums)
         norm = optax.tree.norm(gradients)

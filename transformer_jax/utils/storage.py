@@ -71,15 +71,15 @@ class Folder:
         self.fs, root = filesystem(place)
         self._root: str = root.rstrip("/")
         self.local = isinstance(self.fs, LocalFileSystem)
-        self.place: str = self._root if self.local else absolute(place).rstrip("/")
+        self.path: str = self._root if self.local else absolute(place).rstrip("/")
 
     def __str__(self) -> str:
-        return self.place
+        return self.path
 
     def __truediv__(self, name: str) -> str:
-        return f"{self.place}/{name}"
+        return f"{self.path}/{name}"
 
-    def path(self, name: str) -> str:
+    def fs_path(self, name: str) -> str:
         """A file's name as `self.fs` spells it."""
         return f"{self._root}/{name}"
 
@@ -87,7 +87,7 @@ class Folder:
         self.fs.invalidate_cache()  # Another machine may have written since the last listing.
         try:
             with self.accessing(name):
-                self.fs.info(self.path(name))  # `exists` would take any failure for "no".
+                self.fs.info(self.fs_path(name))  # `exists` would take any failure for "no".
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
@@ -97,12 +97,12 @@ class Folder:
         if not self.has(subfolder):
             return []
         with self.accessing(subfolder):
-            paths = {path.rstrip("/") for path in self.fs.ls(self.path(subfolder), detail=False)}
-        return sorted(path.rpartition("/")[2] for path in paths - {self.path(subfolder)})
+            paths = {path.rstrip("/") for path in self.fs.ls(self.fs_path(subfolder), detail=False)}
+        return sorted(path.rpartition("/")[2] for path in paths - {self.fs_path(subfolder)})
 
     def read(self, name: str) -> bytes:
         with self.accessing(name):
-            return bytes(self.fs.cat_file(self.path(name)))
+            return bytes(self.fs.cat_file(self.fs_path(name)))
 
     def read_json(self, name: str, default: Any = None) -> Any:
         """With a default, the file may be missing."""
@@ -117,7 +117,7 @@ class Folder:
 
     def make(self) -> None:
         if self.local:
-            with writing(self.place):
+            with writing(self.path):
                 self.fs.makedirs(self._root, exist_ok=True)
 
     @contextlib.contextmanager
@@ -128,14 +128,16 @@ class Folder:
         try:
             if self.local:
                 with writing(self / name):
-                    with open(self.path(temporary), "wb") as file:
+                    with open(self.fs_path(temporary), "wb") as file:
                         yield file
-                    os.replace(self.path(temporary), self.path(name))
+                    os.replace(self.fs_path(temporary), self.fs_path(name))
             else:
-                with self.accessing(name), self.fs.open(self.path(temporary), "wb") as upload:
+                with self.accessing(name), self.fs.open(self.fs_path(temporary), "wb") as upload:
                     yield upload
-                with self._unless_already_there(name, lambda: self.fs.open(self.path(temporary))):
-                    self.fs.cp_file(self.path(temporary), self.path(name))
+                with self._unless_already_there(
+                    name, lambda: self.fs.open(self.fs_path(temporary))
+                ):
+                    self.fs.cp_file(self.fs_path(temporary), self.fs_path(name))
         finally:
             with contextlib.suppress(StorageError, NotADirectoryError):
                 self.remove(temporary)
@@ -148,25 +150,25 @@ class Folder:
                 file.write(data)
         else:
             with self._unless_already_there(name, lambda: io.BytesIO(data)):
-                self.fs.pipe_file(self.path(name), data)  # An upload appears whole.
+                self.fs.pipe_file(self.fs_path(name), data)  # An upload appears whole.
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, ensure_ascii=False))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self.accessing(name):
-            self.fs.rm_file(self.path(name))
+            self.fs.rm_file(self.fs_path(name))
 
     def remove_tree(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self.accessing(name):
             if self.local:
-                shutil.rmtree(self.path(name))
+                shutil.rmtree(self.fs_path(name))
             else:
-                for path in self.fs.find(self.path(name)):
+                for path in self.fs.find(self.fs_path(name)):
                     self.fs.rm_file(path)
 
     def rename_tree(self, name: str, new_name: str) -> None:
-        old, new = self.path(name), self.path(new_name)
+        old, new = self.fs_path(name), self.fs_path(new_name)
         with self.accessing(name):
             if self.local:
                 os.rename(old, new)
@@ -200,7 +202,7 @@ class Folder:
         except StorageError:
             if not self.has(name):
                 raise
-            with self.accessing(name), self.fs.open(self.path(name)) as a, open_content() as b:
+            with self.accessing(name), self.fs.open(self.fs_path(name)) as a, open_content() as b:
                 there, ours = (hashlib.file_digest(file, "sha256").digest() for file in (a, b))
             if there != ours:
                 raise

@@ -29,11 +29,11 @@ class Scene(NamedTuple):
 
 def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
     """`FILE` or `FILE,FOLDER`. JSON Lines as `predict --json` writes them serve too."""
-    place, *folders = files.split_places(spec)
+    place, *folders = files.split_paths(spec)
     found: list[dict[str, Any]] = []
     # Splits may share their folder of pictures, so only their annotations are held against these.
     annotations = {
-        split: files.split_places(value)[0]
+        split: files.split_paths(value)[0]
         for split in ("train", "valid", "test")
         if (value := getattr(config, split))
     }

@@ -234,7 +234,7 @@ def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
             table = _open(file, config.encoding, alone)
             return titles_of(table, alone.choose(table, table.sample))
 
-        for find in (lambda: _first_file(config.training_place, config), lambda: first):
+        for find in (lambda: _first_file(config.training_path, config), lambda: first):
             with contextlib.suppress(UserError):  # The training data may be gone, or no table.
                 if found := titles(find()):
                     return found

@@ -54,7 +54,7 @@ class Cache:
 
     def is_intact(self, name: str, size: int, checksums: Sequence[int]) -> bool:
         """Checks a large file. A bucket has checksums of its own, so there the ends are enough."""
-        folder, path = self.folder, self.folder.path(name)
+        folder, path = self.folder, self.folder.fs_path(name)
         if not folder.has(name):
             return False
         blocks = list(enumerate(checksums))

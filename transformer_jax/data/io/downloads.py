@@ -85,7 +85,7 @@ def download(url: str, key: str) -> Download:
                 f"{problem} {advice}, or download the file yourself and give its path."
             ) from None
         log.warning("%s The copy from an earlier download is used.", problem)
-    return Download(folder.path(name), version)
+    return Download(folder.fs_path(name), version)
 
 
 def _web() -> Any:

@@ -153,13 +153,13 @@ def without_line_feeds(lines: Iterable[str]) -> Iterator[str]:
     return map(str.removesuffix, lines, itertools.repeat("\n"))
 
 
-def split_places(spec: str) -> list[str]:
+def split_paths(spec: str) -> list[str]:
     """The comma-separated places of a setting. A path that has a comma in it stays whole."""
     return [spec] if os.path.exists(absolute(spec)) else [part.strip() for part in spec.split(",")]
 
 
 def find_all(spec: str) -> list[File]:
-    return [file for place in split_places(spec) for file in find(place)]
+    return [file for place in split_paths(spec) for file in find(place)]
 
 
 def find(place: str) -> list[File]:

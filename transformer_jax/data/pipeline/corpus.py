@@ -83,7 +83,7 @@ def prepare(
     `model_ids` counts a trained model's token vectors. Spare ones go to characters that its
     tokenizer lacks.
     """
-    spec = config.training_place
+    spec = config.training_path
     shards = sources.open_shards(spec, config, fields)
     valid = sources.read_all(config.valid, config, fields) if config.valid else []
     if tokenizer is None and config.tokenizer:

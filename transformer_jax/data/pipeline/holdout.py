@@ -188,7 +188,7 @@ def read_splits(
     version: int = VERSION,
 ) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
     """All of `data.train` in memory, the part to train on, and the examples to validate on."""
-    train = every = read(data.training_place, data)
+    train = every = read(data.training_path, data)
     if data.test:  # A mistake in it should show now, and not after training.
         read(data.test, data)
     if data.valid:

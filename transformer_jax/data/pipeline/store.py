@@ -88,7 +88,7 @@ class FileStore:
             while start < stop:  # A span may run on into the next shard.
                 base, end = self._edges[shard], min(stop, self._edges[shard + 1])
                 first, last = ((place - base) * self._dtype.itemsize for place in (start, end))
-                spans.append((self._folder.path(f"{self._names[shard]}.tokens"), first, last))
+                spans.append((self._folder.fs_path(f"{self._names[shard]}.tokens"), first, last))
                 shard, start = shard + 1, end
         try:
             tokens = np.frombuffer(b"".join(self._fetch(spans)), self._dtype)

@@ -17,8 +17,8 @@ NAMES = (
 def read(place: str) -> tuple[str, dict[str, Any]]:
     """The text of a `tokenizer.json`, and the settings that go with it."""
     folder = Folder(hub.fetch(place, NAMES) if hub.is_name(place) else place)
-    if folder.fs.isfile(folder.place):
-        return folder.fs.cat_file(folder.place).decode("utf-8-sig"), {}
+    if folder.fs.isfile(folder.path):
+        return folder.fs.cat_file(folder.path).decode("utf-8-sig"), {}
     settings = _settings(folder)
     if folder.has("tokenizer.json"):
         return folder.read("tokenizer.json").decode("utf-8-sig"), settings

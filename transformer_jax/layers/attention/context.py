@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.layers.attention.kernels.portable import ByDistance
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.positions import Rotary, positions_in
+from transformer_jax.layers.positions import RoPE, positions_in
 
 
 class Places(NamedTuple):
@@ -19,7 +19,7 @@ class Places(NamedTuple):
 
 class Layout(NamedTuple):
     mask: Mask = Mask()
-    rotary: Rotary | None = None
+    rotary: RoPE | None = None
     bias: Float[Array, "#batch heads queries keys"] | None = None
     by_distance: ByDistance | None = None
     added: Float[Array, "#batch length width"] | None = None
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(
-        cls, mask: Mask | Array | None, rotary: Rotary | None = None, bias: Array | None = None
+        cls, mask: Mask | Array | None, rotary: RoPE | None = None, bias: Array | None = None
     ) -> "Layout":
         """The mask may be an array that broadcasts to [batch, heads, queries, keys], with 0 to
         block. It is then a bias, since only a description can be kept from becoming a square.

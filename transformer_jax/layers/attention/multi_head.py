@@ -14,7 +14,7 @@ from transformer_jax.layers.attention.mechanisms.full import FULL, KeysValues, M
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import RMSNorm
-from transformer_jax.layers.positions import Rotary
+from transformer_jax.layers.positions import RoPE
 from transformer_jax.sharding import constrain, divisors
 from transformer_jax.utils.flax import nnx
 
@@ -70,7 +70,7 @@ class MultiHeadAttention(nnx.Module):
         value: Vectors | None = None,
         *,
         mask: Mask | Array | None = None,
-        rotary: Rotary | None = None,
+        rotary: RoPE | None = None,
         bias: Float[Array, "#batch heads queries keys"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
@@ -84,7 +84,7 @@ class MultiHeadAttention(nnx.Module):
         key: Vectors | None = None,
         *,
         mask: Mask | Array | None = None,
-        rotary: Rotary | None = None,
+        rotary: RoPE | None = None,
         bias: Float[Array, "#batch heads queries keys"] | None = None,
     ) -> Float[Array, "batch heads queries keys"]:
         """How much each query attends to each key."""
@@ -107,7 +107,7 @@ class MultiHeadAttention(nnx.Module):
         return self.output(heads.reshape(*x.shape[:2], -1)), state
 
     def project(
-        self, key: Vectors, value: Vectors | None = None, rotary: Rotary | None = None
+        self, key: Vectors, value: Vectors | None = None, rotary: RoPE | None = None
     ) -> KeysValues:
         keys = self._heads(self.key(key), self.key_norm, rotary)
         return KeysValues.of(keys, self._heads(self.value(key if value is None else value)))
@@ -129,7 +129,7 @@ class MultiHeadAttention(nnx.Module):
         return self._heads(self.query(query), self.query_norm, layout.rotary), scoring
 
     def _heads(
-        self, x: Vectors, norm: RMSNorm | None = None, rotary: Rotary | None = None
+        self, x: Vectors, norm: RMSNorm | None = None, rotary: RoPE | None = None
     ) -> kernels.Heads:
         heads = constrain(x.reshape(*x.shape[:2], -1, self.head_size), "batch", None, "heads")
         if norm is not None:

@@ -38,7 +38,7 @@ class Sketch(NamedTuple):
 
     def compile(self) -> Any:
         with h100.compiling():
-            return self.trainer.step.lower(self.trainer.abstract_state, self.batch).compile()
+            return self.trainer.train_step.lower(self.trainer.abstract_state, self.batch).compile()
 
 
 def sketch(config: Config, device: Device, count: int, *, compilable: bool = False) -> Sketch:
@@ -112,7 +112,7 @@ def plan(
                 "axes": [_axis_name(axis) for axis in x.sharding.spec],
                 "shard": list(x.sharding.shard_shape(x.shape)),
             }
-            for name, x in trainer.blueprint.placed(trainer.mesh).items()
+            for name, x in trainer.blueprint.sharded_shapes(trainer.mesh).items()
         },
     }
 

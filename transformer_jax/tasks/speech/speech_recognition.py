@@ -32,7 +32,7 @@ from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.speech import SpeechToText
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Known, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, TaskAssets, some
 from transformer_jax.tasks.file_task import Chance, FileTask, named
 from transformer_jax.tasks.loss import token_loss
 from transformer_jax.tasks.speech import no_speech
@@ -53,7 +53,7 @@ class SpeechRecognition(FileTask):
     suffixes = sound.SUFFIXES
 
     @classmethod
-    def from_scratch(cls) -> Known:
+    def from_scratch(cls) -> TaskAssets:
         raise UserError(
             "Speech recognition starts from Whisper. Add model.pretrained=openai/whisper-tiny."
         )

@@ -26,7 +26,7 @@ from transformer_jax.hardware import process
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.text import check_ids
-from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData
+from transformer_jax.tasks.base import Batch, Loss, Setup, Task, TaskAssets, TrainingData
 from transformer_jax.tasks.loss import token_loss
 from transformer_jax.tasks.text import row_lengths
 
@@ -41,7 +41,7 @@ class CorpusTask(Task):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         if setup.data.test:  # A mistake in it should show now, and not after training.
             sources.open_shards(setup.data.test, setup.data, cls.fields)
@@ -62,7 +62,7 @@ class CorpusTask(Task):
         )
         check_vocabulary(setup, text.tokenizer)
         facts = cls.learn(text, known.facts if known else {}) | {holdout.VERSION_FACT: version}
-        task = cls(setup, Known(text.tokenizer, facts))
+        task = cls(setup, TaskAssets(text.tokenizer, facts))
         if setup.model.max_context:
             task = task._with_fitted_context(text)
         batches = task.training_batches(text, size, seed)
@@ -99,7 +99,7 @@ class CorpusTask(Task):
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        known = Known(cls.adapt(stand_in_tokenizer(setup)), {})
+        known = TaskAssets(cls.adapt(stand_in_tokenizer(setup)), {})
         return cls(setup, known), full_batch(setup, size, cls.arrays)
 
     def as_row(self, example: Record) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class CorpusTask(Task):
         lengths = np.concatenate([training, self.example_lengths(self.store(text.valid))])
         model = self.setup.model
         fitted = model.replace(context=row_lengths.fitted_context(model, lengths))
-        return type(self)(self.setup.replace(model=fitted), self.known)
+        return type(self)(self.setup.replace(model=fitted), self.assets)
 
     def skipped(self, store: Store) -> Bool[np.ndarray, "records"]:
         """The examples that are too long to train on, if the user allows for so many."""

@@ -27,7 +27,7 @@ from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
 from transformer_jax.models.text import check_ids
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Known, Loss, Setup, Task, TrainingData, texts_of
+from transformer_jax.tasks.base import Batch, Loss, Setup, Task, TaskAssets, TrainingData, texts_of
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text import corpus_task, row_lengths
 from transformer_jax.utils.flax import nnx
@@ -47,7 +47,7 @@ class EncoderTask(Task):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         data, version = setup.data, holdout.version_of(known.facts if known else None)
         every, train, valid = holdout.read_splits(
@@ -67,13 +67,13 @@ class EncoderTask(Task):
             lengths = np.array(cls.example_lengths([*train, *valid], tokenizer), int)
             context = row_lengths.fitted_context(setup.model, lengths)
             setup = setup.replace(model=setup.model.replace(context=context))
-        task = cls(setup, Known(tokenizer, facts))
+        task = cls(setup, TaskAssets(tokenizer, facts))
         prints = corpus_task.fingerprints(digest(every), valid, tokenizer)
         return task, TrainingData(task.batches(train, size, seed), valid, prints)
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        task = cls(setup, Known(corpus_task.stand_in_tokenizer(setup), {}))
+        task = cls(setup, TaskAssets(corpus_task.stand_in_tokenizer(setup), {}))
         return task, corpus_task.full_batch(setup, size, ("inputs", "types", "targets", "segments"))
 
     @classmethod

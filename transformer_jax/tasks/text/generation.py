@@ -13,11 +13,11 @@ from transformer_jax.inference.generate import Listener
 from transformer_jax.tasks.base import Result
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 
-Hear = Callable[[str], None]
+OnText = Callable[[str], None]
 """Is told the whole text so far, after each token."""
 
 
-class WritingTask(CorpusTask):
+class GenerationTask(CorpusTask):
     @abc.abstractmethod
     def write(
         self,
@@ -25,7 +25,7 @@ class WritingTask(CorpusTask):
         mesh: Mesh,
         inputs: Mapping[int, Any],
         decode: DecodeConfig,
-        hear: Hear | None = None,
+        hear: OnText | None = None,
     ) -> list[str]: ...
 
     def echo(self, given: Any, decode: DecodeConfig) -> str:
@@ -77,7 +77,7 @@ class WritingTask(CorpusTask):
         return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(new)
 
     def listener(
-        self, prompt: Sequence[int], decode: DecodeConfig, hear: Hear | None
+        self, prompt: Sequence[int], decode: DecodeConfig, hear: OnText | None
     ) -> Listener | None:
         heard: list[int] = []
 

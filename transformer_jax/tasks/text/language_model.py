@@ -21,10 +21,10 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.generate import Past, generate_all
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
-from transformer_jax.tasks import views
+from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import Batch, Samples, Scores, Setup, Task, find_task, texts_of
 from transformer_jax.tasks.text.corpus_task import perplexity
-from transformer_jax.tasks.text.generation import Hear, WritingTask, has_ended
+from transformer_jax.tasks.text.generation import GenerationTask, OnText, has_ended
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ MANY_DOCUMENTS = 100
 """A model that saw fewer beginnings has hardly learned its start token, so prompts go without."""
 
 
-class LanguageModelling(WritingTask):
+class LanguageModelling(GenerationTask):
     name = "language-model"
     aliases: ClassVar[tuple[str, ...]] = ("generation", "text-generation")
     body = "decoder"
@@ -107,7 +107,7 @@ class LanguageModelling(WritingTask):
         mesh: Mesh,
         inputs: Mapping[int, Any],
         decode: DecodeConfig,
-        hear: Hear | None = None,
+        hear: OnText | None = None,
     ) -> list[str]:
         prompts = {i: self.prompt(i, given, decode) for i, given in inputs.items()}
         for i, ids in prompts.items():
@@ -164,11 +164,13 @@ class LanguageModelling(WritingTask):
 
     def attention(
         self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[views.View]:
+    ) -> list[attention_views.View]:
         ids = self.prompt(0, given, decode)
-        views.check_length(len(ids), self.context)
+        attention_views.check_length(len(ids), self.context)
         tokens = spell(self.tokenizer, ids)
-        return views.labelled(views.weights_of_one(model, [ids]), decoder=(tokens, tokens))
+        return attention_views.labelled(
+            attention_views.weights_of_one(model, [ids]), decoder=(tokens, tokens)
+        )
 
     def is_one(self, inputs: Any) -> bool:
         return super().is_one(inputs) or _is_conversation(inputs)

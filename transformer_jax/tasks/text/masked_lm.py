@@ -20,7 +20,7 @@ from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.batching import Input
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import run_encoder
-from transformer_jax.layers.block import at_places
+from transformer_jax.layers.block import gather_positions
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
@@ -126,6 +126,6 @@ class MaskedLanguageModelling(CorpusTask):
 @jax.jit
 def _likeliest(model: TextEncoder, batch: Batch) -> Any:
     hidden = model.hidden(batch["ids"], batch["real"])
-    at_gaps = at_places(hidden, batch["place"][:, None])[:, 0]
+    at_gaps = gather_positions(hidden, batch["place"][:, None])[:, 0]
     best = jax.lax.top_k(jax.nn.softmax(model.logits(at_gaps)), CANDIDATES)
     return jax.tree.map(sharding.constrain, tuple(best))

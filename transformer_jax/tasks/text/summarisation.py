@@ -12,7 +12,7 @@ from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.data.tokenizers import scripts
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Known, Scores, Setup, TrainingData
+from transformer_jax.tasks.base import Scores, Setup, TaskAssets, TrainingData
 from transformer_jax.tasks.text.translation import Part, Translation
 from transformer_jax.utils.extras import need
 
@@ -30,7 +30,7 @@ class Summarisation(Translation):
 
     @classmethod
     def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: Known | None
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         _scorer()  # Its absence should show now, and not after training.
         return super().prepare(setup, size, seed, known)

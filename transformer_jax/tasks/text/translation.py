@@ -33,7 +33,7 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import Batch, Samples, Scores, some, texts_of
 from transformer_jax.tasks.text import row_lengths
 from transformer_jax.tasks.text.corpus_task import perplexity
-from transformer_jax.tasks.text.generation import Hear, WritingTask, has_ended
+from transformer_jax.tasks.text.generation import GenerationTask, OnText, has_ended
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Part(NamedTuple):
     ids: list[int]
 
 
-class Translation(WritingTask):
+class Translation(GenerationTask):
     name = "translation"
     aliases: ClassVar[tuple[str, ...]] = ("text2text-generation",)
     body = "encoder-decoder"
@@ -128,7 +128,7 @@ class Translation(WritingTask):
         garbled: Any = np.any(unknown_characters.texts_with(store, unknown)[:, first_side:], axis=1)
         if not garbled.any():
             return none
-        shards = sources.open_shards(data.training_place, data, self.fields)
+        shards = sources.open_shards(data.training_path, data, self.fields)
         records = itertools.chain.from_iterable(shard.records() for shard in shards)
         texts = (text for record in records for text in record[first_side:])
         if not (characters := unknown_characters.name_some(self.tokenizer, texts)):
@@ -144,7 +144,7 @@ class Translation(WritingTask):
         mesh: Mesh,
         inputs: Mapping[int, Any],
         decode: DecodeConfig,
-        hear: Hear | None = None,
+        hear: OnText | None = None,
     ) -> list[str]:
         opening = self.openings[0]
         room = max(self.context - len(opening) - 1, 1)

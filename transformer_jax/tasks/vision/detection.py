@@ -22,7 +22,7 @@ from transformer_jax.models import resnet
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.detr import Detr
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Known, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, TaskAssets, some
 from transformer_jax.tasks.file_task import Chance, named
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.vision.matching import matching_loss
@@ -42,7 +42,7 @@ class Detection(PictureTask):
     body = "detector"
 
     @classmethod
-    def from_scratch(cls) -> Known:
+    def from_scratch(cls) -> TaskAssets:
         raise UserError(
             "A detector needs a trained ResNet. Add model.pretrained=facebook/detr-resnet-50."
         )

@@ -19,7 +19,7 @@ from transformer_jax.models.cost import Work
 from transformer_jax.models.swin import Swin
 from transformer_jax.models.vit import VisionTransformer
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Known, Loss, Result, Samples, Scores, Setup, some
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, Setup, TaskAssets, some
 from transformer_jax.tasks.file_task import Chance, named
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text import encoder_task
@@ -32,7 +32,7 @@ class ImageClassification(PictureTask):
     name = "image-classification"
     body = "picture encoder"
 
-    def __init__(self, setup: Setup, known: Known) -> None:
+    def __init__(self, setup: Setup, known: TaskAssets) -> None:
         super().__init__(setup, known)
         model = setup.model
         self._numbers: dict[str, int] = {}
@@ -47,8 +47,10 @@ class ImageClassification(PictureTask):
             )
 
     @classmethod
-    def from_scratch(cls) -> Known:
-        return Known(None, {"pixels": {"mean": [0.5] * 3, "deviation": [0.25] * 3, "filter": 2}})
+    def from_scratch(cls) -> TaskAssets:
+        return TaskAssets(
+            None, {"pixels": {"mean": [0.5] * 3, "deviation": [0.25] * 3, "filter": 2}}
+        )
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Labelled]:
