@@ -24,9 +24,10 @@ def test_the_papers_parameter_counts_follow_the_formula(preset, d):
 )
 def test_large_presets_have_the_published_sizes_and_get_the_fused_kernels(preset, published):
     assert tj.plan(preset)["parameters"] == published
-    for device, kernel in (("h100-pcie", "cudnn"), ("v5p", "splash")):
+    for device, kernel in (("h100-pcie", "cudnn_packed"), ("l4", "cudnn"), ("v5p", "splash")):
         plan = tj.plan(preset, {"model.layers": 1}, device=device)
-        assert plan["attention_kernel"] == kernel
+        too_wide = (preset, device) == ("llama-7b", "l4")  # Heads of 128 leave no room for ids.
+        assert plan["attention_kernel"] == ("blockwise" if too_wide else kernel)
 
 
 @pytest.mark.parametrize("preset", presets.summaries())

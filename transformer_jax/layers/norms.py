@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, computed in float32. A result has its input's type."""
+"""LayerNorm and RMSNorm, computed in float32."""
 
 import functools
 from typing import Any
@@ -16,43 +16,43 @@ Vectors = Float[Array, "*batch width"]
 class RMSNorm(nnx.Module):
     """x / sqrt(mean(x²) + epsilon), times a learned scale."""
 
-    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
+    def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
+        """The result is float32, or with `keep_dtype`, of the input's type."""
         self.scale = weight(jnp.ones(width), (None,))
-        self.epsilon = epsilon
+        self.epsilon, self.keep_dtype = epsilon, keep_dtype
 
     def __call__(self, x: Vectors) -> Vectors:
-        return _normalise(self.epsilon, x, self.scale[...], None)
+        return self._normalise(x, None)
+
+    def _normalise(self, x: Vectors, bias: Array | None) -> Vectors:
+        """With a bias, the input is also centred."""
+        if self.keep_dtype and jnp.dtype(x.dtype).itemsize == 2:
+            return _narrow(self.epsilon, x, self.scale[...], bias)
+        return _forward(self.epsilon, jnp.asarray(x, jnp.float32), self.scale[...], bias)[0]
 
 
 class LayerNorm(RMSNorm):
     """RMSNorm of the centred input, plus a learned bias."""
 
-    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
-        super().__init__(width, epsilon)
+    def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
+        super().__init__(width, epsilon, keep_dtype=keep_dtype)
         self.bias = weight(jnp.zeros(width), (None,))
 
     def __call__(self, x: Vectors) -> Vectors:
-        return _normalise(self.epsilon, x, self.scale[...], self.bias[...])
+        return self._normalise(x, self.bias[...])
 
 
 class NoNorm(RMSNorm):
     """Leaves its input as it is, to show what a norm is for."""
 
-    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
-        self.epsilon = epsilon
+    def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
+        self.epsilon, self.keep_dtype = epsilon, keep_dtype
 
     def __call__(self, x: Vectors) -> Vectors:
-        return x
+        return x if self.keep_dtype else x.astype(jnp.float32)
 
 
 NORMS: dict[str, type[RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm, "none": NoNorm}
-
-
-def _normalise(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> Vectors:
-    """With a bias, the input is also centred."""
-    if jnp.dtype(x.dtype).itemsize == 2:
-        return _narrow(epsilon, x, scale, bias)
-    return _forward(epsilon, jnp.asarray(x, jnp.float32), scale, bias)[0]
 
 
 def _mean(x: Vectors) -> Float[Array, "*batch 1"]:

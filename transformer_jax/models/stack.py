@@ -92,7 +92,9 @@ def block_parts(
             compute=compute,
             rngs=rngs,
         ),
-        "norm": functools.partial(NORMS[config.norm], config.width, config.norm_epsilon),
+        "norm": functools.partial(
+            NORMS[config.norm], config.width, config.norm_epsilon, keep_dtype=True
+        ),
         "pre_norm": config.norm_place == "pre",
         "residual": config.residual,
         "dropout": config.dropout,
@@ -126,7 +128,7 @@ class Stack(nnx.Module):
         self.blocks = nnx.List(
             [Block(**block_parts(config, cross, compute, rngs, i)) for i in range(layers)]
         )
-        norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        norm = NORMS[config.norm](config.width, config.norm_epsilon, keep_dtype=True)
         self.norm = norm if config.norm_place == "pre" else None
         sizes = config.heads, config.relative_buckets, config.relative_reach
         relative = config.positions == "relative"

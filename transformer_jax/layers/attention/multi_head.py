@@ -57,8 +57,8 @@ class MultiHeadAttention(nnx.Module):
             zero=zero_output,
             to_residual=True,
         )
-        self.query_norm = RMSNorm(depth) if qk_norm else None
-        self.key_norm = RMSNorm(depth) if qk_norm else None
+        self.query_norm = RMSNorm(depth, keep_dtype=True) if qk_norm else None
+        self.key_norm = RMSNorm(depth, keep_dtype=True) if qk_norm else None
         self.scale = depth**-0.5 if scale is None else scale
         self.dropout = dropout
         self.mechanism, self.compute = mechanism, compute
