@@ -14,7 +14,8 @@ def test_the_objective_is_smoothed_and_the_reported_loss_is_not():
     logs = np.log(np.exp(logits) / np.exp(logits).sum(-1, keepdims=True))
     exact = np.eye(11)[targets]
     expected = [-(weights @ (p * logs).sum(-1)) for p in (0.9 * exact + 0.1 / 11, exact)]
-    np.testing.assert_allclose(cross_entropy(logits, targets, weights, 0.1), [*expected, 4], 1e-5)
+    loss = cross_entropy(logits, targets, weights, 0.1)
+    np.testing.assert_allclose([loss.objective, loss.total, loss.weight], [*expected, 4], 1e-5)
 
 
 def test_the_loss_is_float32_for_narrow_logits():

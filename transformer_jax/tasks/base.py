@@ -55,6 +55,8 @@ class Loss(NamedTuple):
     """What is reported: the objective without label smoothing. It need not have a gradient."""
     weight: Float[Array, ""]
     """The number of real tokens or examples."""
+    metrics: Mapping[str, Float[Array, ""]] = {}
+    """Further sums by name, such as of right answers. Each is logged divided by `weight`."""
 
 
 class TaskAssets(NamedTuple):
