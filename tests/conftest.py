@@ -1,16 +1,26 @@
+import gc
+import importlib.metadata
 import logging
 import os
 import tempfile
 from pathlib import Path
 
-# Set before JAX starts, and inherited by the commands that tests run.
+# These are set before JAX starts, and inherited by the commands that tests run.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
-os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600"
+_xla_flags = ["--xla_cpu_collective_call_terminate_timeout_seconds=600"]
 if "TRANSFORMER_JAX_DATA" not in os.environ:  # Tiny models spend their time compiling.
-    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
+    _xla_flags += ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on an unknown flag.
+        _xla_flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(_xla_flags)
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Only profilers read these.
 _cache = tempfile.TemporaryDirectory(prefix="transformer-jax-tests-", ignore_cleanup_errors=True)
 os.environ["TRANSFORMER_JAX_CACHE"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers share their parent's compiled programs.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects, and few of them are cycles.
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
@@ -24,7 +34,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 logging.getLogger("transformer_jax").addHandler(logging.NullHandler())  # so that caplog sees it
-process.keep_compilations()
 process.keep_memory()
 
 

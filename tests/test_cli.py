@@ -35,6 +35,8 @@ def test_train_py_trains_and_prints_only_results(tmp_path, pairs_file, translati
 
 def test_a_second_command_takes_its_step_from_the_compilation_cache(tmp_path, documents_file):
     env = {"TRANSFORMER_JAX_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    # By default only slow compilations are cached, so this one goes without the suite's fast flags.
+    env |= {"XLA_FLAGS": "--xla_backend_optimization_level=0", **tiny.DEFAULT_COMPILATION_CACHE}
     hits = []
     for name in ("first", "second"):
         arguments = tiny.arguments("language-model", tmp_path / name, documents_file)

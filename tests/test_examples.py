@@ -3,6 +3,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.forking import Fork
 from transformer_jax.demo.grammar import sentence_pairs
 
 CHANGES = {"model.dropout": 0, "train.steps": 6, "train.log_every": 1, "train.average": 0}
@@ -13,9 +14,7 @@ CHANGES = {"model.dropout": 0, "train.steps": 6, "train.log_every": 1, "train.av
 )
 def test_an_own_loop_on_eight_devices_gives_the_trainers_losses(script, mesh, tmp_path, pairs_file):
     settings = tiny.arguments("translation", "", pairs_file, CHANGES | mesh)[4:]
-    process = tiny.start(
-        f"examples/{script}.py", "translation", tmp_path / "own", *settings, devices=8
-    )
+    process = Fork(f"examples/{script}.py", "translation", tmp_path / "own", *settings, devices=8)
     run = tiny.train("translation", tmp_path / "run", pairs_file, CHANGES)
     found = np.loadtxt(tiny.finish(process)[0].splitlines())
     np.testing.assert_allclose(found, [(r["step"], r["loss"]) for r in run.metrics], atol=1e-3)
@@ -28,6 +27,6 @@ def test_a_task_and_an_attention_from_outside_learn(tmp_path):
     own = {"task": "topics", "model.attention": "sigmoid", "optimizer.learning_rate": 0.02}
     own |= {"train.steps": 400, "train.eval_every": 400, "data.holdout": 0.2}
     arguments = tiny.arguments("classification", tmp_path / "run", tmp_path / "a.tsv", own)
-    out, _ = tiny.finish(tiny.start("examples/own_task.py", *arguments))
+    out, _ = tiny.finish(Fork("examples/own_task.py", *arguments))
     assert len({topics for _, topics in rows}) > 2
     assert float(dict(map(str.split, out.splitlines()))["accuracy"]) > 0.95

@@ -16,6 +16,11 @@ from transformer_jax.models.blueprint import Blueprint
 
 ROOT = Path(__file__).parent.parent
 VOCABULARY = 11
+DEFAULT_COMPILATION_CACHE = {
+    "JAX_COMPILATION_CACHE_DIR": None,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": None,
+}
+"""An `env` for `start` that leaves the cache to the product, as on a user's machine."""
 SETTINGS = {
     "model.layers": 1,
     "model.width": 16,
@@ -36,12 +41,10 @@ def model(kind=tj.LanguageModel, vocabulary=VOCABULARY, compute=DEFAULT, **setti
     """A model in which every weight is random, the biases and scales too."""
     config = tj.ModelConfig(**{"layers": 2, "width": 16, "heads": 4, "context": 32, **settings})
     blueprint = Blueprint(lambda rngs: kind(config, vocabulary, compute=compute, rngs=rngs))
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     return blueprint.merge(
         {
-            name: jax.device_put(
-                np.float32(chance.normal(name.endswith("scale"), 0.3, shape.shape))
-            )
+            name: jax.device_put(np.float32(rng.normal(name.endswith("scale"), 0.3, shape.shape)))
             for name, shape in blueprint.shapes.items()
         }
     )
@@ -65,13 +68,14 @@ def arguments(preset, out, data, changes=None):
 
 
 def start(*args, devices=1, env=None, **options):
-    """Python with the given arguments, in a process of its own."""
+    """Python with the given arguments, in a new process. None in `env` unsets a variable."""
     env = {
         **os.environ,
         "JAX_NUM_CPU_DEVICES": str(devices),
         "PYTHONPATH": str(ROOT),
         **(env or {}),
     }
+    env = {name: value for name, value in env.items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *map(str, args)]
     return subprocess.Popen(command, env=env, text=True, cwd=ROOT, **(pipes | options))
@@ -103,8 +107,8 @@ def state_bits(run):
     """Every array of the latest checkpoint, read with Orbax alone."""
     import orbax.checkpoint as ocp
 
-    place = Path(run, "checkpoints", str(latest_step(run)), "state")
-    state = ocp.PyTreeCheckpointer().restore(place)
+    path = Path(run, "checkpoints", str(latest_step(run)), "state")
+    state = ocp.PyTreeCheckpointer().restore(path)
     return {name: np.asarray(x).tobytes() for name, x in state.items()}
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.forking import Fork
 
 MESHES = {
     "data": {},
@@ -40,7 +41,7 @@ def test_every_mesh_gives_one_devices_losses(preset, tmp_path, pairs_file, docum
     data = pairs_file if preset == "translation" else documents_file
     settings = {"data.train": str(data), **tiny.SETTINGS, **CHANGES}
     job = json.dumps([preset, str(tmp_path), settings, MESHES])
-    process = tiny.start("-c", ON_EACH_MESH, job, devices=8)
+    process = Fork("-c", ON_EACH_MESH, job, devices=8)
     one = tj.train(preset, tmp_path / "one", settings)
     for name, line in zip(MESHES, tiny.finish(process)[0].splitlines(), strict=True):
         np.testing.assert_allclose(as_array(tmp_path / name), as_array(one), atol=1e-3)
@@ -66,7 +67,7 @@ for state in trainer.initial_state(), restored:
 
 
 def test_under_fsdp_a_device_holds_an_eighth_of_a_new_or_restored_state(translation_run):
-    shares = tiny.finish(tiny.start("-c", SHARES, translation_run.path, devices=8))[0].split()
+    shares = tiny.finish(Fork("-c", SHARES, translation_run.path, devices=8))[0].split()
     assert list(map(float, shares)) == pytest.approx([1 / 8] * 2, rel=0.1)
 
 
@@ -74,7 +75,7 @@ SHARDED_KERNELS = """
 import jax, numpy as np
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.hardware import Compute
+from transformer_jax.hardware.compute import Compute
 ids, segments = tiny.ids(4, 128), np.sort(tiny.ids(4, 128, vocabulary=3))
 def gradient(kernel):
     model = tiny.model(layers=1, kv_heads=2, compute=Compute(attention=kernel))
@@ -87,7 +88,7 @@ with jax.set_mesh(tj.make_mesh(tj.MeshConfig(fsdp=2, tensor=2))):
 
 
 def test_kernels_on_a_mesh_give_one_devices_gradients():
-    errors = tiny.finish(tiny.start("-c", SHARDED_KERNELS, devices=8))[0].split()
+    errors = tiny.finish(Fork("-c", SHARDED_KERNELS, devices=8))[0].split()
     assert list(map(float, errors)) == pytest.approx([0, 0], abs=1e-4)
 
 
@@ -99,7 +100,9 @@ def two_hosts(*command):
         tiny.start(
             *("-m", "transformer_jax", *command, "--distributed"),
             devices=2,
-            env=cluster | {"JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(index)},
+            env=tiny.DEFAULT_COMPILATION_CACHE
+            | cluster
+            | {"JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(index)},
         )
         for index in range(2)
     ]

@@ -9,6 +9,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.forking import Fork
 
 STEPS = 400
 CHANGES = {"train.steps": STEPS, "train.eval_every": 50, "train.average": 0.9, "train.patience": 0}
@@ -21,13 +22,13 @@ def unbroken(tmp_path_factory, documents_file):
 
 def start(out, data, changes=None):
     command = tiny.arguments("language-model", out, data, CHANGES | (changes or {}))
-    return tiny.start("-m", "transformer_jax", *command)
+    return Fork("-m", "transformer_jax", *command)
 
 
 def wait_until(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.stderr.read()
+        assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.002)
 
@@ -85,7 +86,8 @@ def test_a_signal_saves_and_stops(unbroken, tmp_path, documents_file, number):
 
 
 SMALL_FILES_ONLY = """
-import resource, sys
+import jax, resource, sys
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)  # Other tests read the cache.
 resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
 from transformer_jax.cli import main
 main(sys.argv[1:])
@@ -97,7 +99,7 @@ def test_a_save_that_fails_fails_the_run_and_leaves_the_last_checkpoint(tmp_path
     run = tiny.train("language-model", tmp_path, documents_file)
     before, longer = tiny.state_bits(run), {"train.steps": 24}
     command = tiny.arguments("language-model", tmp_path, documents_file, longer)
-    _, log = tiny.finish(tiny.start("-c", SMALL_FILES_ONLY, *command), 2)
+    _, log = tiny.finish(Fork("-c", SMALL_FILES_ONLY, *command), 2)
     assert "Could not save a checkpoint" in log.splitlines()[-1]
     assert "Traceback" not in log
     assert tiny.state_bits(run) == before
