@@ -19,20 +19,24 @@ optimizer, mesh = experiment.optimizer(), tj.make_mesh(experiment.config.mesh)
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def step(model: Any, state: Any, batch: dict, key: jax.Array) -> tuple[Any, Any, jax.Array]:
+def train_step(
+    model: Any, opt_state: Any, batch: dict, key: jax.Array
+) -> tuple[Any, Any, jax.Array]:
     def objective(model: Any) -> tuple[jax.Array, jax.Array]:
         loss = experiment.loss(model, batch, key)
         return loss.objective / loss.weight, loss.total / loss.weight
 
     gradients, loss = jax.grad(objective, has_aux=True)(model)
-    updates, state = optimizer.update(gradients, state, model)
-    return optax.apply_updates(model, updates), state, loss
+    updates, opt_state = optimizer.update(gradients, opt_state, model)
+    return optax.apply_updates(model, updates), opt_state, loss
 
 
 with jax.set_mesh(mesh):
     model = experiment.model(mesh)
-    state = optimizer.init(model)
-    for number, batch in enumerate(experiment.batches(multiple=mesh.size), 1):
-        model, state, loss = step(model, state, tj.shard_batch(mesh, batch), jax.random.key(number))
-        print(number, loss)
+    opt_state = optimizer.init(model)
+    for step, batch in enumerate(experiment.batches(multiple=mesh.size), 1):
+        model, opt_state, loss = train_step(
+            model, opt_state, tj.shard_batch(mesh, batch), jax.random.key(step)
+        )
+        print(step, loss)
 experiment.save(model, out)

@@ -41,7 +41,7 @@ def test_a_second_command_takes_its_step_from_the_compilation_cache(tmp_path, do
     for name in ("first", "second"):
         arguments = tiny.arguments("language-model", tmp_path / name, documents_file)
         _, log = tiny.finish(tiny.start("-m", "transformer_jax", *arguments, env=env))
-        hits.append("cache hit for 'jit__step'" in log)
+        hits.append("cache hit for 'jit__train_step'" in log)
     assert hits == [False, True]
 
 

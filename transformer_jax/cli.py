@@ -86,10 +86,10 @@ def predict(
     predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
     lines = _inputs(predictor, files or [], stdin=not (text or files))
 
-    def shown(given: str, result: dict[str, Any] | None) -> str:
+    def render(prompt: str, result: dict[str, Any] | None) -> str:
         if as_json:
             return json.dumps(result or {"text": ""}, ensure_ascii=False)
-        return predictor.task.show(given, result) if result else ""
+        return predictor.task.show(prompt, result) if result else ""
 
     typed = not (text or files) and sys.stdin.isatty()
     if (
@@ -97,8 +97,8 @@ def predict(
         and not (as_json or files or plot or distributed)
         and (typed or len(texts) == 1)
     ):
-        for given in itertools.chain(texts, filter(str.strip, lines)):
-            predictor.stream(given, lambda piece: _print(piece, end=""))
+        for prompt in itertools.chain(texts, filter(str.strip, lines)):
+            predictor.stream(prompt, lambda chunk: _print(chunk, end=""))
             print()
         return
     if plot:
@@ -107,11 +107,11 @@ def predict(
         answers: Any = ((line, next(results) if line.strip() else None) for line in lines)
     else:
         results, answers = iter(predictor.predict(texts)), predictor.predict_lines(lines)
-    for given in texts:
-        _print(shown(given, next(results)))
+    for prompt in texts:
+        _print(render(prompt, next(results)))
     escapes = str.maketrans({"\n": "\\n", "\r": "\\r"} if predictor.task.one_line else {})
     for line, answer in answers:
-        _print(shown(line, answer).translate(escapes))
+        _print(render(line, answer).translate(escapes))
 
 
 @app.command()
@@ -225,11 +225,11 @@ def _overrides(pairs: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def _inputs(predictor: "tj.Predictor", places: list[str], stdin: bool) -> Iterable[str]:
+def _inputs(predictor: "tj.Predictor", paths: list[str], stdin: bool) -> Iterable[str]:
     from transformer_jax.data.io import files
 
     if not stdin:
-        return itertools.chain(*map(predictor.task.inputs_at, places))
+        return itertools.chain(*map(predictor.task.inputs_at, paths))
     encoding = predictor.config.data.encoding
     return files.without_line_feeds(files.read_lines(sys.stdin.buffer, "Standard input", encoding))
 

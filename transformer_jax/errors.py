@@ -49,9 +49,9 @@ def printable(text: str) -> str:
     return text.translate(_CONTROL_CHARACTERS)
 
 
-def suggest(wrong: str, known: Iterable[str]) -> str:
+def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
-    names = sorted(known)
+    names = sorted(valid)
     if near := difflib.get_close_matches(wrong, names, n=1, cutoff=0.7):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}."

@@ -99,12 +99,12 @@ def shards(mesh: AnyMesh, axis: str) -> int:
 def partition(mesh: AnyMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Looks each axis up in the table. One that the mesh does not divide stays whole."""
 
-    def place(size: int, axis: str | None) -> tuple[str, ...] | None:
+    def mesh_axes(size: int, axis: str | None) -> tuple[str, ...] | None:
         if axis is None or size % shards(mesh, axis):
             return None
         return tuple(name for name in RULES[axis] if mesh.shape.get(name, 1) > 1) or None
 
-    return PartitionSpec(*(place(size, axis) for size, axis in zip(shape, axes, strict=True)))
+    return PartitionSpec(*(mesh_axes(size, axis) for size, axis in zip(shape, axes, strict=True)))
 
 
 def sharding(mesh: AnyMesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:

@@ -161,8 +161,8 @@ def test_a_long_cell_is_read_and_the_limit_of_csv_stays_as_it_was(save):
 
 @pytest.mark.parametrize("text", ["ab cd  " * 99, "abc" * 99, "a" * 99 + "\r\nb"])
 def test_running_text_without_line_feeds_comes_whole_in_bounded_pieces(text, save, monkeypatch):
-    monkeypatch.setattr(sources, "PIECE", 10)
-    monkeypatch.setattr(sources, "LONGEST_PIECE", 50)
+    monkeypatch.setattr(sources, "CHUNK", 10)
+    monkeypatch.setattr(sources, "LONGEST_CHUNK", 50)
     (shard,) = sources.open_shards(save("a.txt", text), DataConfig(), DOCUMENTS)
     pieces = [piece for (piece,) in shard.read()]
     assert "".join(pieces) == text.replace("\r", "")

@@ -45,14 +45,14 @@ def texts():
     shutil.copy(ROOT / "examples/own_task.py", ".")
 
 
-def pictures(chance):
+def pictures(rng):
     names = [
         "cat.png",
         *(f"{folder}/{n}.png" for folder in ("photos", "pets/a", "pets/b") for n in range(4)),
     ]
     for name in names:
         write(b"", name)
-        Image.fromarray(chance.integers(256, size=(20, 24, 3), dtype=np.uint8)).save(name)
+        Image.fromarray(rng.integers(256, size=(20, 24, 3), dtype=np.uint8)).save(name)
     coco = {
         "images": [{"id": n, "file_name": f"{n}.png"} for n in range(4)],
         "annotations": [{"image_id": n, "category_id": 1, "bbox": [2, 4, 8, 8]} for n in range(4)],
@@ -61,15 +61,15 @@ def pictures(chance):
     write(json.dumps(coco), "birds.json", "other.json")
 
 
-def recordings(chance):
+def recordings(rng):
     names = ["talk.mp3", "0.wav", "1.wav", "2.wav"]
     for name in names:
-        soundfile.write(name, chance.uniform(-0.3, 0.3, 8000), 16_000)
+        soundfile.write(name, rng.uniform(-0.3, 0.3, 8000), 16_000)
     write(table(("file", "text"), *((name, "hi") for name in names)), "calls.tsv", "other.tsv")
 
 
-def proteins(chance):
-    chains = ["".join(chance.choice(list("ACDEFGHIKL"), 12)) for _ in range(12)]
+def proteins(rng):
+    chains = ["".join(rng.choice(list("ACDEFGHIKL"), 12)) for _ in range(12)]
     for name, records in {
         "proteins": chains[:1],
         "flip/sequences": chains[2:],
@@ -81,9 +81,9 @@ def proteins(chance):
     write(table(*rows, between=","), "CB513_HHblits.csv")
 
 
-def tables(chance):
+def tables(rng):
     dates = pd.date_range("2020-01-01", periods=14_400, freq="h")
-    series = pd.DataFrame({"date": dates, "sales": chance.normal(size=len(dates))})
+    series = pd.DataFrame({"date": dates, "sales": rng.normal(size=len(dates))})
     write(series.to_csv(index=False), "sales.csv", "ETTh1.csv")
     events = ((user, (user + time) % 20, time) for user in range(30) for time in range(6))
     write(table(("user", "item", "time"), *events, between=","), "orders.csv")

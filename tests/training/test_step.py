@@ -24,9 +24,9 @@ def test_a_batch_without_targets_gives_no_nan(start):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 
-def test_the_memory_of_accumulation_does_not_grow_with_the_pieces(start):
-    def buffers(pieces):
-        trainer, batch = start(train={"accumulate": pieces, "batch_size": 4 * pieces})
+def test_the_memory_of_accumulation_does_not_grow_with_the_microbatches(start):
+    def buffers(microbatches):
+        trainer, batch = start(train={"accumulate": microbatches, "batch_size": 4 * microbatches})
         compiled = trainer.train_step.lower(trainer.abstract_state, batch).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
@@ -41,7 +41,7 @@ def test_the_average_follows_the_weights_by_its_decay(start):
     after = state.weights["embedding.table"]
     assert not np.allclose(before, after)
     np.testing.assert_allclose(
-        state.kept["embedding.table"], 0.75 * before + 0.25 * after, atol=1e-6
+        state.eval_weights["embedding.table"], 0.75 * before + 0.25 * after, atol=1e-6
     )
 
 

@@ -47,7 +47,7 @@ def assert_ends_like(unbroken, out, data):
 
 
 def test_twenty_sigkills_change_no_bit(unbroken, tmp_path, documents_file):
-    chance, during_a_save = random.Random(0), 0
+    rng, during_a_save = random.Random(0), 0
 
     def saving():
         return any(tmp_path.glob("checkpoints/*tmp*"))
@@ -55,13 +55,13 @@ def test_twenty_sigkills_change_no_bit(unbroken, tmp_path, documents_file):
     for kill in range(20):
         process = start(tmp_path, documents_file, {"train.checkpoint_every": 3})
         if kill:
-            goal = last_logged(tmp_path) + chance.randrange(1, 10)
+            goal = last_logged(tmp_path) + rng.randrange(1, 10)
             wait_until(lambda goal=goal: last_logged(tmp_path) >= goal, process)
         else:
             wait_until((tmp_path / "config.yaml").exists, process)
         if kill % 2:
             wait_until(saving, process)
-        time.sleep(chance.uniform(0, 0.02 if kill % 2 else 0.2))
+        time.sleep(rng.uniform(0, 0.02 if kill % 2 else 0.2))
         process.kill()
         tiny.finish(process, -signal.SIGKILL)
         during_a_save += saving()

@@ -64,40 +64,40 @@ VERBS = (
 )
 
 
-def _noun_phrase(chance: random.Random, case: int) -> tuple[str, str]:
-    english, german, gender = chance.choice(NOUNS)
-    definite = chance.random() < 0.5
-    if chance.random() < 0.5:
-        adjective, stem = chance.choice(ADJECTIVES)
+def _noun_phrase(rng: random.Random, case: int) -> tuple[str, str]:
+    english, german, gender = rng.choice(NOUNS)
+    definite = rng.random() < 0.5
+    if rng.random() < 0.5:
+        adjective, stem = rng.choice(ADJECTIVES)
         ending = (ENDING_AFTER_DEFINITE if definite else ENDING_AFTER_INDEFINITE)[case][gender]
         english, german = f"{adjective} {english}", f"{stem}{ending} {german}"
     article = (DEFINITE if definite else INDEFINITE)[case][gender]
     return f"{'the' if definite else 'a'} {english}", f"{article} {german}"
 
 
-def _clause(chance: random.Random, subordinate: bool) -> tuple[str, str]:
-    verb = chance.choice(VERBS)
-    (subject, subjekt), (thing, objekt) = (_noun_phrase(chance, c) for c in (NOMINATIVE, verb.case))
+def _clause(rng: random.Random, subordinate: bool) -> tuple[str, str]:
+    verb = rng.choice(VERBS)
+    (subject, subjekt), (thing, objekt) = (_noun_phrase(rng, c) for c in (NOMINATIVE, verb.case))
     english, finite, rest = f"{subject} {verb.english} {thing}", verb.german, objekt
-    if chance.random() < 0.3:
+    if rng.random() < 0.3:
         english = f"{subject} has {verb.english_participle} {thing}"
         finite, rest = "hat", f"{objekt} {verb.german_participle}"
     if subordinate:
         return f"because {english}", f"weil {subjekt} {rest} {finite}"
-    if chance.random() < 0.3:
-        time, zeit = chance.choice(TIMES)
+    if rng.random() < 0.3:
+        time, zeit = rng.choice(TIMES)
         return f"{time} {english}", f"{zeit} {finite} {subjekt} {rest}"
     return english, f"{subjekt} {finite} {rest}"
 
 
 def sentence_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
     """Pairs with distinct English sides, so that any split of them shares no sentence."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     pairs: dict[str, str] = {}
     while len(pairs) < count:
-        english, german = _clause(chance, subordinate=False)
-        if chance.random() < 0.3:
-            reason, grund = _clause(chance, subordinate=True)
+        english, german = _clause(rng, subordinate=False)
+        if rng.random() < 0.3:
+            reason, grund = _clause(rng, subordinate=True)
             english, german = f"{english} {reason}", f"{german}, {grund}"
         pairs[f"{english[0].upper()}{english[1:]}."] = f"{german[0].upper()}{german[1:]}."
     return list(pairs.items())

@@ -84,10 +84,12 @@ class AttentionMaps:
         heads = self.views[0].weights.shape[1]
         if head is not None and not 0 <= head < heads:
             raise UserError(f"There is no head {head}. Choose from 0 to {heads - 1}.")
-        places = [
+        indices = [
             len(v.weights) - 1 if layer is None else layer - v.first_layer for v in self.views
         ]
-        found = [(v, i) for v, i in zip(self.views, places, strict=True) if 0 <= i < len(v.weights)]
+        found = [
+            (v, i) for v, i in zip(self.views, indices, strict=True) if 0 <= i < len(v.weights)
+        ]
         if not found:
             first = self.views[0].first_layer
             last = first + max(len(view.weights) for view in self.views) - 1

@@ -28,9 +28,9 @@ def draw(
         return COLOURS.get(label.casefold(), other) if named else other
 
     figure = pictures.new_figure(9, 0.9 + 0.5 * len(texts))
-    axes, places = figure.subplots(), range(len(texts))
+    axes, positions = figure.subplots(), range(len(texts))
     bars = axes.barh(
-        places,
+        positions,
         [r["score"] for r in results],
         color=[colour(r["label"]) for r in results],
         height=0.65,
@@ -38,7 +38,7 @@ def draw(
     notes = [f"{result['label']} {result['score']:.2f}" for result in results]
     axes.bar_label(bars, notes, padding=4, **pictures.as_text())
     names = [textwrap.fill(text, 48, max_lines=2, placeholder="…") for text in texts]
-    axes.set_yticks(places, names, **pictures.as_text())
+    axes.set_yticks(positions, names, **pictures.as_text())
     axes.set(xlim=(0, 1), ylim=(len(texts) - 0.5, -0.5), xlabel="confidence")
     axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -64,4 +64,4 @@ def render_comparison(runs: Mapping[str, Summary]) -> str:
 
 
 def _table(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    return {key: [own.get(key) for own in columns] for column in columns for key in column}
+    return {key: [other.get(key) for other in columns] for column in columns for key in column}

@@ -18,9 +18,9 @@ def compare(runs: Sequence[Source], out: Source) -> None:
     folders = {folder.path: folder for folder in map(RunFolder, runs)}
     if not folders:
         raise UserError("There is nothing to compare. Name some runs.")
-    names = [place.rpartition("/")[2] for place in folders]
+    names = [path.rpartition("/")[2] for path in folders]
     if len(set(names)) < len(names):
-        names = [os.path.relpath(place, os.path.commonpath(list(folders))) for place in folders]
+        names = [os.path.relpath(path, os.path.commonpath(list(folders))) for path in folders]
     summaries = dict(zip(names, map(summary, folders.values()), strict=True))
     pictures.write_page(run_report.render_comparison(summaries), os.fspath(out))
 

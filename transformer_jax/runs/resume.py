@@ -89,9 +89,11 @@ def _follow_extends(source: str) -> tuple[str | None, set[str]]:
 
 def request_facts(request: Request, config: Config) -> dict[str, Any]:
     """For `run.json`: the preset, and what was asked for where the data then decided."""
-    asked, chosen = request.config.flat(), config.flat()
+    requested, chosen = request.config.flat(), config.flat()
     fitted = {
-        key: asked[key] for key in asked if asked[key] != chosen[key] and key not in PATH_SETTINGS
+        key: requested[key]
+        for key in requested
+        if requested[key] != chosen[key] and key not in PATH_SETTINGS
     }
     return {"preset": request.preset, "fitted": fitted}
 
@@ -144,8 +146,8 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
 
 
 def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> None:
-    asked, fitted = request.config.flat(), facts.get("fitted", {})
-    kept = {k: v for k, v in config.flat().items() if v != asked[k] and k not in fitted}
+    requested, fitted = request.config.flat(), facts.get("fitted", {})
+    kept = {k: v for k, v in config.flat().items() if v != requested[k] and k not in fitted}
     if kept:
         listed = " ".join(f"{key}={value}" for key, value in kept.items())
         log.info("These settings come from the run, not the config: %s", redact(listed))
@@ -159,8 +161,8 @@ def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[
         keys |= {key for key in new if not _describes_machine(key)}
     if new["model.context"] in (None, "auto"):
         keys.discard("model.context")
-    asked_before = old | facts.get("fitted", {})
-    return {k: v for k, v in new.items() if k in keys and v not in (old[k], asked_before[k])}
+    requested_before = old | facts.get("fitted", {})
+    return {k: v for k, v in new.items() if k in keys and v not in (old[k], requested_before[k])}
 
 
 def _task_for_data(request: Request, saved: Config) -> str:
@@ -176,33 +178,37 @@ def _names_another_preset(request: Request, saved: Config, facts: Mapping[str, A
     the named one has not."""
     if request.preset is None or "preset" in facts:
         return request.preset not in (None, facts.get("preset"))
-    asked = request.config.flat()
+    requested = request.config.flat()
     contexts = ("model.context", "model.max_context")
-    keys = [key for key in asked if key.startswith("model.") and key not in contexts]
-    given = {key: asked[key] for key in keys if key in request.user_keys}
+    keys = [key for key in requested if key.startswith("model.") and key not in contexts]
+    user_values = {key: requested[key] for key in keys if key in request.user_keys}
 
     def has_the_model(config: Config) -> bool:
-        own, run = config.flat(), saved.flat()
-        return all(own[key] == run[key] for key in keys if key not in given)
+        candidate, run = config.flat(), saved.flat()
+        return all(candidate[key] == run[key] for key in keys if key not in user_values)
 
     if has_the_model(request.config):
         return False
     for preset in presets.summaries():
         with contextlib.suppress(UserError):  # The user's settings do not suit every preset.
-            if has_the_model(load_config(preset, given | {"model.pretrained": None})):
+            if has_the_model(load_config(preset, user_values | {"model.pretrained": None})):
                 return True
     return False
 
 
 def _mesh(request: Request, saved: Config) -> dict[str, Any]:
     """The run's mesh, unless the user gives another or it needs other devices."""
-    own, asked = (flatten(x.mesh.model_dump(), "mesh.") for x in (saved, request.config))
-    given, devices = asked.keys() & request.user_keys, jax.device_count()
-    if all(asked[key] == own[key] for key in given):
+    saved_mesh, requested = (flatten(x.mesh.model_dump(), "mesh.") for x in (saved, request.config))
+    user_keys, devices = requested.keys() & request.user_keys, jax.device_count()
+    if all(requested[key] == saved_mesh[key] for key in user_keys):
         with contextlib.suppress(UserError):
             saved.mesh.shape(devices)
-            return own
-    return asked if given else asked | {"mesh.tensor": math.gcd(saved.mesh.tensor, devices)}
+            return saved_mesh
+    return (
+        requested
+        if user_keys
+        else requested | {"mesh.tensor": math.gcd(saved.mesh.tensor, devices)}
+    )
 
 
 def _is_same_machine(saved: Config, config: Config, facts: Mapping[str, Any]) -> bool:

@@ -53,7 +53,7 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
     experiment, trainer = (_resumed if resuming else _new)(request, folder)
     data, lease = experiment.data, Lease(folder)
     valid = experiment.task.batches(data.valid, experiment.config.train.batch)
-    given = {} if resuming else experiment.pretrained_weights(trainer)
+    pretrained = {} if resuming else experiment.pretrained_weights(trainer)
     settings = without_secrets(experiment.config)
     choices = {
         "train.accumulate": trainer.config.microbatches,
@@ -74,7 +74,7 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
         cluster.on_first_host(claim)
         if not folder.has(CONFIG):
             raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
-        progress = Loop(trainer, data.batches, valid, folder, lease).run(given)
+        progress = Loop(trainer, data.batches, valid, folder, lease).run(pretrained)
         return _report(experiment, folder, progress, choices)
     finally:
         lease.release()
@@ -97,8 +97,8 @@ def _resumed(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Tr
     config, origin = resume.resumed_config(request, saved, folder), SavedRun(folder)
     config.check_mesh(jax.device_count(), training=True)
     same_tokenizer = redact(saved.data.tokenizer or "") == redact(config.data.tokenizer or "")
-    known = TaskAssets(origin.tokenizer, origin.facts) if same_tokenizer else None
-    experiment = Experiment(config, known)
+    assets = TaskAssets(origin.tokenizer, origin.facts) if same_tokenizer else None
+    experiment = Experiment(config, assets)
     resume.check_data(folder, experiment.data.fingerprints)
     try:
         choices = resume.earlier_choices(saved, config, folder)
@@ -128,9 +128,9 @@ def _report(
     loss = progress.best_loss
     if loss is None or origin.loaded_step != progress.best_step:
         loss = best.mean_loss(examples)[0]
-    own, samples = task.assess(best.model, best.mesh, examples, loss)
+    task_scores, samples = task.assess(best.model, best.mesh, examples, loss)
     samples += task.samples(best.model, best.mesh, examples)
-    scores = {"step": origin.loaded_step, "examples": len(examples), "loss": loss, **own}
+    scores = {"step": origin.loaded_step, "examples": len(examples), "loss": loss, **task_scores}
 
     def write() -> None:
         folder.write_json(SCORES, scores)

@@ -128,16 +128,18 @@ class Checkpoint:
         return {name.removeprefix(prefix): x.shape for name, x in stored if name.startswith(prefix)}
 
     def restore(
-        self, wanted: Mapping[str, Any], prefix: str = "", spare: Sequence[str] = ()
+        self, abstract: Mapping[str, Any], prefix: str = "", spare: Sequence[str] = ()
     ) -> Weights:
         """Each device reads its own shards, whatever mesh saved them. Only `spare` may be left."""
-        self._check_fit(wanted, self.shapes(prefix), spare)
+        self._check_fit(abstract, self.shapes(prefix), spare)
         restored = {}
-        for group in self._groups([prefix + name for name in wanted]):
-            targets = {name: wanted[name.removeprefix(prefix)] for name in group}
-            how = {name: ocp.ArrayRestoreArgs(sharding=x.sharding) for name, x in targets.items()}
+        for group in self._groups([prefix + name for name in abstract]):
+            targets = {name: abstract[name.removeprefix(prefix)] for name in group}
+            restore_args = {
+                name: ocp.ArrayRestoreArgs(sharding=x.sharding) for name, x in targets.items()
+            }
             with self._damaged_on_all_hosts():
-                arrays = self._read(how)
+                arrays = self._read(restore_args)
             self._check_sums(arrays)
             for name, target in targets.items():
                 restored[name.removeprefix(prefix)] = arrays.pop(name).astype(target.dtype)
@@ -161,10 +163,10 @@ class Checkpoint:
                 yield group
                 group, size = [], 0
 
-    def _read(self, how: dict[str, Any]) -> dict[str, Any]:
-        shapes = {name: self._stored[name] for name in how}
+    def _read(self, restore_args: dict[str, Any]) -> dict[str, Any]:
+        shapes = {name: self._stored[name] for name in restore_args}
         with self._reading():
-            args = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
+            args = ocp.args.PyTreeRestore(shapes, restore_args=restore_args, partial_restore=True)
             return dict(ocp.PyTreeCheckpointHandler().restore(self.path / "state", args=args))
 
     def _check_sums(self, arrays: Mapping[str, Any]) -> None:
@@ -174,15 +176,19 @@ class Checkpoint:
                     raise self._damaged(f"{name} does not match its checksum")
 
     def _check_fit(
-        self, wanted: Mapping[str, Any], have: Mapping[str, Any], spare: Sequence[str]
+        self, abstract: Mapping[str, Any], stored: Mapping[str, Any], spare: Sequence[str]
     ) -> None:
-        need = {name: have[name] for name in spare} | {name: x.shape for name, x in wanted.items()}
-        if "step" in need and "step" not in have:
+        needed = {name: stored[name] for name in spare} | {
+            name: x.shape for name, x in abstract.items()
+        }
+        if "step" in needed and "step" not in stored:
             raise UserError(
                 f"{self.folder} holds weights without an optimizer's state, so it cannot resume. "
                 f"Start from it with model.pretrained={self.folder} and another --out."
             )
-        if wrong := sorted(name for name in {*have, *need} if have.get(name) != need.get(name)):
+        if wrong := sorted(
+            name for name in {*stored, *needed} if stored.get(name) != needed.get(name)
+        ):
             advice = (
                 "Train it for this task first"
                 if wrong[0].startswith("head.")
@@ -190,8 +196,8 @@ class Checkpoint:
             )
             raise UserError(
                 f"The checkpoint in {self.folder} does not fit the model: {wrong[0]} is "
-                f"{have.get(wrong[0], 'missing')} in the checkpoint and "
-                f"{need.get(wrong[0], 'unexpected')} in the model. {advice}."
+                f"{stored.get(wrong[0], 'missing')} in the checkpoint and "
+                f"{needed.get(wrong[0], 'unexpected')} in the model. {advice}."
             )
 
     @contextlib.contextmanager
@@ -262,16 +268,16 @@ def readable(folder: RunFolder) -> Iterator[Checkpoint]:
 
 
 def restore_state(folder: RunFolder, step: int, abstract: Any) -> Any:
-    wanted = by_name(abstract)
-    found = Checkpoint(folder, step).restore(wanted)
-    return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
+    leaves = by_name(abstract)
+    restored = Checkpoint(folder, step).restore(leaves)
+    return jax.tree.unflatten(jax.tree.structure(abstract), [restored[name] for name in leaves])
 
 
 def restore_newest(folder: RunFolder, abstract: Any) -> tuple[Any, Progress] | None:
     """The state and progress of the newest sound checkpoint, or None if the run has not saved."""
     if not (steps := saved_steps(folder)):
         return None
-    return _first_sound(
+    return _first_intact(
         folder, steps, lambda x: (restore_state(folder, x.step, abstract), x.progress)
     )
 
@@ -280,14 +286,14 @@ def read_best(folder: RunFolder, read: Callable[[Checkpoint], T]) -> T:
     """Reads the best checkpoint. Before any validation, that is the latest."""
     if not (steps := saved_steps(folder)):
         raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
-    sound = {checkpoint.step: checkpoint.progress for checkpoint in readable(folder)}
+    intact = {checkpoint.step: checkpoint.progress for checkpoint in readable(folder)}
     # A newer checkpoint without a record may have been the best, so its loss is reported too.
-    unknown = [step for step in steps if step > max(sound, default=0)]
-    best = [progress.best_step or step for step, progress in sound.items()]
-    return _first_sound(folder, list(dict.fromkeys([*unknown, *best, *steps])), read)
+    unknown = [step for step in steps if step > max(intact, default=0)]
+    best = [progress.best_step or step for step, progress in intact.items()]
+    return _first_intact(folder, list(dict.fromkeys([*unknown, *best, *steps])), read)
 
 
-def _first_sound(folder: RunFolder, steps: Sequence[int], read: Callable[[Checkpoint], T]) -> T:
+def _first_intact(folder: RunFolder, steps: Sequence[int], read: Callable[[Checkpoint], T]) -> T:
     damage: list[str] = []
     for step in steps:
         try:

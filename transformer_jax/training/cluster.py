@@ -90,10 +90,10 @@ class Vote:
         self._largest = jax.jit(lambda votes: jnp.max(votes, axis=0), out_shardings=everywhere)
         self._pending: jax.Array | None = None
 
-    def __call__(self, own: Sequence[int]) -> list[int]:
+    def __call__(self, values: Sequence[int]) -> list[int]:
         if jax.process_count() == 1:
-            return list(own)
-        votes = np.tile(np.array(own, np.int32), (jax.local_device_count(), 1))
+            return list(values)
+        votes = np.tile(np.array(values, np.int32), (jax.local_device_count(), 1))
         previous = self._pending
         self._pending = self._largest(jax.make_array_from_process_local_data(self._each, votes))
-        return [0] * len(own) if previous is None else list(np.asarray(previous).tolist())
+        return [0] * len(values) if previous is None else list(np.asarray(previous).tolist())

@@ -58,12 +58,14 @@ class TrainConfig(Settings):
     def frozen(self, weights: list[str]) -> set[str]:
         found: set[str] = set()
         for part in filter(None, map(str.strip, (self.freeze or "").split(","))):
-            if not (own := fnmatch.filter(weights, part) + fnmatch.filter(weights, f"{part}.*")):
+            if not (
+                matches := fnmatch.filter(weights, part) + fnmatch.filter(weights, f"{part}.*")
+            ):
                 parts = {name.partition(".")[0] for name in weights}
                 raise UserError(
                     f"train.freeze names {part}, which is no part. {suggest(part, parts)}"
                 )
-            found.update(own)
+            found.update(matches)
         return found
 
     def length(self, per_epoch: int) -> int:

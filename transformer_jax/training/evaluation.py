@@ -17,31 +17,41 @@ MICROBATCH_TOKENS = 16_384
 """The most tokens that one device scores at one time."""
 
 
-def whole_rows(mesh: sharding.AnyMesh, rows: int, pieces: int) -> int:
+def whole_rows(mesh: sharding.AnyMesh, rows: int, microbatches: int) -> int:
     """A batch's rows, with enough of padding for each piece to divide among the devices."""
-    return rows + -rows % (sharding.shards(mesh, "batch") * pieces)
+    return rows + -rows % (sharding.shards(mesh, "batch") * microbatches)
 
 
-def feed(batches: Batches, first: int, stop: int, mesh: Mesh, pieces: int) -> Iterator[Batch]:
+def feed(batches: Batches, first: int, stop: int, mesh: Mesh, microbatches: int) -> Iterator[Batch]:
     """Batches on the devices. Each host reads only the rows that its own devices hold."""
 
-    def pick(rows: int) -> np.ndarray:
-        return sharding.local_rows(mesh, whole_rows(mesh, rows, pieces))
+    def local_rows(rows: int) -> np.ndarray:
+        return sharding.local_rows(mesh, whole_rows(mesh, rows, microbatches))
 
-    return (sharding.shard_batch(mesh, batch) for batch in stream(batches, first, stop, pick))
+    return (sharding.shard_batch(mesh, batch) for batch in stream(batches, first, stop, local_rows))
 
 
 class Evaluator:
-    """It splits a batch into at least `pieces` microbatches, and more where the batch is large."""
+    """Computes the loss over a split.
 
-    def __init__(self, task: Task, blueprint: Blueprint, mesh: Mesh, pieces: int = 1) -> None:
-        def loss(weights: Weights, batch: Batch, pieces: int) -> Loss:
+    It cuts each batch into at least `microbatches` microbatches, and into more if the batch is
+    large.
+    """
+
+    def __init__(self, task: Task, blueprint: Blueprint, mesh: Mesh, microbatches: int = 1) -> None:
+        def loss(weights: Weights, batch: Batch, microbatches: int) -> Loss:
             model = blueprint.merge(weights)
-            return Loss(*over_microbatches(lambda piece, _: task.loss(model, piece), batch, pieces))
+            return Loss(
+                *over_microbatches(
+                    lambda microbatch, _: task.loss(model, microbatch), batch, microbatches
+                )
+            )
 
-        whole = sharding.sharding(mesh)
-        self._loss = jax.jit(sharding.on_mesh(mesh, loss), out_shardings=whole, static_argnums=2)
-        self._task, self._mesh, self._pieces = task, mesh, pieces
+        replicated = sharding.sharding(mesh)
+        self._loss = jax.jit(
+            sharding.on_mesh(mesh, loss), out_shardings=replicated, static_argnums=2
+        )
+        self._task, self._mesh, self._microbatches = task, mesh, microbatches
 
     def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
@@ -49,8 +59,8 @@ class Evaluator:
         rows, largest = peek(batches)
         rows = math.ceil(rows / sharding.shards(self._mesh, "batch"))
         rows_at_once = max(MICROBATCH_TOKENS // self._task.work(largest).tokens, 1)
-        pieces = max(min(self._pieces, rows), math.ceil(rows / rows_at_once))
-        for batch in feed(batches, 0, batches.per_epoch, self._mesh, pieces):
-            loss = jax.device_get(self._loss(weights, batch, pieces))
+        microbatches = max(min(self._microbatches, rows), math.ceil(rows / rows_at_once))
+        for batch in feed(batches, 0, batches.per_epoch, self._mesh, microbatches):
+            loss = jax.device_get(self._loss(weights, batch, microbatches))
             total, weight = total + float(loss.total), weight + float(loss.weight)
         return total / (weight or 1), weight

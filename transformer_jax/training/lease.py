@@ -41,12 +41,12 @@ class Lease:
             "born": psutil.Process().create_time(),
         }
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     def acquire(self) -> None:
         self._folder.make()
         if (other := self._read()) is not None:
-            if self._lives(other) or self._read() != other:
+            if self._is_alive(other) or self._read() != other:
                 raise self._taken()
             self._folder.remove(NAME)
         try:
@@ -60,7 +60,7 @@ class Lease:
         except StorageError:
             self._folder.remove(NAME)
             raise
-        self._heart.start()
+        self._heartbeat.start()
 
     def check(self) -> None:
         """Raises if another trainer has taken over, as one may after this machine has slept."""
@@ -68,9 +68,9 @@ class Lease:
             self._confirm()
 
     def release(self) -> None:
-        if self._heart.ident is not None:
+        if self._heartbeat.ident is not None:
             self._released.set()
-            self._heart.join()
+            self._heartbeat.join()
             with contextlib.suppress(UserError):
                 self._confirm()
                 self._folder.remove(NAME)
@@ -94,7 +94,7 @@ class Lease:
         except ValueError:  # Its writer is just starting, or died just then.
             return {}
 
-    def _lives(self, other: dict[str, Any]) -> bool:
+    def _is_alive(self, other: dict[str, Any]) -> bool:
         if other.get("machine") == self._holder["machine"]:
             try:
                 process = psutil.Process(other["pid"])

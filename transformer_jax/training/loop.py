@@ -25,7 +25,7 @@ from transformer_jax.training.metrics import MetricsLog, Row
 from transformer_jax.training.progress import ProgressBar
 from transformer_jax.training.run_folder import EVENTS, RunFolder
 from transformer_jax.training.saver import Saver
-from transformer_jax.training.step import Result, State, Trainer
+from transformer_jax.training.step import StepMetrics, Trainer, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -51,22 +51,22 @@ class Loop:
         assert isinstance(trainer.mesh, Mesh)
         self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
         self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
-        self.scorer = Evaluator(
+        self.evaluator = Evaluator(
             trainer.task, trainer.blueprint, self.mesh, self.config.microbatches
         )
         self.progress = Progress()
         self._compiled: dict[Any, Any] = {}
-        self._unread: deque[tuple[Result, float]] = deque()
+        self._unread: deque[tuple[StepMetrics, float]] = deque()
 
     @property
     def finished(self) -> bool:
         out_of_patience = 0 < self.config.patience <= self.progress.stale
         return out_of_patience or self.progress.step >= self.trainer.steps
 
-    def run(self, given: Weights) -> Progress:
-        """`given` has the weights that do not start at random."""
+    def run(self, pretrained: Weights) -> Progress:
+        """`pretrained` has the weights that do not start at random."""
         with _explaining_out_of_memory():
-            self._restore_or_start(given)
+            self._restore_or_start(pretrained)
         if self.finished:
             log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
             return self.progress
@@ -81,12 +81,12 @@ class Loop:
             log.info("Stopped early: no new best in %d validations.", self.progress.stale)
         return self.progress
 
-    def _restore_or_start(self, given: Weights) -> None:
-        self.state: State
+    def _restore_or_start(self, pretrained: Weights) -> None:
+        self.state: TrainState
         if restored := checkpoints.restore_newest(self.folder, self.trainer.abstract_state):
             self.state, self.progress = restored
         else:
-            self.state = self.trainer.initial_state(given)
+            self.state = self.trainer.initial_state(pretrained)
         if self.trainer.steps > self.progress.steps:
             self.progress.stale = 0  # A longer run gets its patience back.
         self.progress.steps = self.trainer.steps
@@ -140,22 +140,22 @@ class Loop:
             self._read_results()
             with self.meter.paused():
                 self._compiled[shapes] = self.trainer.train_step.lower(self.state, batch).compile()
-        self.state, result = self._compiled[shapes](self.state, batch)
+        self.state, step_metrics = self._compiled[shapes](self.state, batch)
         work = self.trainer.task.work(batch)
-        self._unread.append((result, work.flops() / work.tokens))
+        self._unread.append((step_metrics, work.flops() / work.tokens))
         self.progress.step += 1
         self._read_results(keep=1)  # The devices run one step while the host prepares the next.
 
     def _read_results(self, keep: int = 0) -> None:
         while len(self._unread) > keep:
             step = self.progress.step + 1 - len(self._unread)
-            result, flops_a_token = self._unread.popleft()
-            self.last: Result = jax.device_get(result)
+            step_metrics, flops_per_token = self._unread.popleft()
+            self.last: StepMetrics = jax.device_get(step_metrics)
             if not self.last.sound:
                 self._diverged(step)
             self.progress.total += float(self.last.total)
             self.progress.weight += float(self.last.weight)
-            self.meter.count(int(self.last.tokens), flops_a_token)
+            self.meter.count(int(self.last.tokens), flops_per_token)
             if self.outputs:
                 self.outputs[1].advance(step)
 
@@ -176,7 +176,7 @@ class Loop:
                 output.add(row)
 
     def _validate(self) -> float:
-        loss, progress = self.scorer(self.state.kept, self.valid)[0], self.progress
+        loss, progress = self.evaluator(self.state.eval_weights, self.valid)[0], self.progress
         if not math.isfinite(loss):
             self._diverged(progress.step)
         progress.stale += 1

@@ -13,9 +13,9 @@ class Meter:
         self._peak = peak_flops
         self._reset()
 
-    def count(self, tokens: int, flops_a_token: float) -> None:
+    def count(self, tokens: int, flops_per_token: float) -> None:
         self._tokens += tokens
-        self._flops += tokens * flops_a_token
+        self._flops += tokens * flops_per_token
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

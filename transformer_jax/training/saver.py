@@ -43,11 +43,11 @@ class Saver:
 
     def __init__(self, folder: RunFolder, start: Progress) -> None:
         """`start` is the progress that the run goes on from."""
-        self._folder, self._sound = folder, dataclasses.replace(start)
+        self._folder, self._last_verified = folder, dataclasses.replace(start)
         self._fingerprints = folder.facts.get("fingerprints")
         self.interval = MIN_INTERVAL
         """The seconds between checkpoints that the cost of the last one calls for."""
-        cluster.on_first_host(self._clear_the_way)
+        cluster.on_first_host(self._remove_leftovers)
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
@@ -103,7 +103,7 @@ class Saver:
         if pending:
             pending.result()
 
-    def _clear_the_way(self) -> None:
+    def _remove_leftovers(self) -> None:
         """Removes what a crash left half written, and sets aside the steps that did not load."""
         folder = self._folder
         finished = checkpoints.finished_steps(folder)
@@ -114,7 +114,7 @@ class Saver:
             unmarked = not (folder.local or suffix or int(step) in finished)
             if unmarked or suffix.startswith("orbax-checkpoint-tmp"):
                 folder.remove_tree(f"{CHECKPOINTS}/{name}")
-            elif not suffix and int(step) > self._sound.step:
+            elif not suffix and int(step) > self._last_verified.step:
                 aside = f"damaged-{name}-{uuid.uuid4().hex[:4]}"
                 folder.rename_tree(f"{CHECKPOINTS}/{name}", f"{CHECKPOINTS}/{aside}")
 
@@ -129,8 +129,13 @@ class Saver:
                     f"{error} It has just been written, so check that storage. Earlier "
                     "checkpoints are unharmed, and the same command resumes from them."
                 ) from error
-            before, self._sound = self._sound, checkpoint.progress
-            kept = {self._sound.step, self._sound.best_step, before.step, before.best_step}
+            before, self._last_verified = self._last_verified, checkpoint.progress
+            kept = {
+                self._last_verified.step,
+                self._last_verified.best_step,
+                before.step,
+                before.best_step,
+            }
             for step in set(checkpoints.finished_steps(self._folder)) - kept:
                 self._folder.remove_tree(f"{CHECKPOINTS}/{step}")
 

@@ -23,7 +23,7 @@ SCALE_PATIENCE = 500
 """float16's loss scale doubles after this many steps without an overflow."""
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     step: Int[Array, ""]
     weights: Weights
     average: Weights | None
@@ -32,12 +32,12 @@ class State(NamedTuple):
     calm_steps: Int[Array, ""]
 
     @property
-    def kept(self) -> Weights:
+    def eval_weights(self) -> Weights:
         """The weights that are validated and loaded."""
         return self.weights if self.average is None else self.average
 
 
-class Result(NamedTuple):
+class StepMetrics(NamedTuple):
     total: Float[Array, ""]
     weight: Float[Array, ""]
     tokens: Int[Array, ""]
@@ -47,23 +47,25 @@ class Result(NamedTuple):
     """False once the run has diverged."""
 
 
-def over_microbatches(function: Callable[[Batch, Array], Any], batch: Batch, pieces: int) -> Any:
+def over_microbatches(
+    function: Callable[[Batch, Array], Any], batch: Batch, microbatches: int
+) -> Any:
     """The sum of a function over pieces of a batch, with one piece's memory."""
-    if pieces == 1:
+    if microbatches == 1:
         return function(batch, jnp.int32(0))
 
     def add(total: Any, index: Array) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, of_piece(index)), None
+        return jax.tree.map(jnp.add, total, of_microbatch(index)), None
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
-    def of_piece(index: Array) -> Any:
+    def of_microbatch(index: Array) -> Any:
         # A piece takes every n-th row, so each device keeps the rows that it has.
-        rows = jax.tree.map(lambda x: x.reshape(-1, pieces, *x.shape[1:])[:, index], batch)
+        rows = jax.tree.map(lambda x: x.reshape(-1, microbatches, *x.shape[1:])[:, index], batch)
         return function(jax.tree.map(lambda x: sharding.constrain(x, "batch"), rows), index)
 
-    shapes = jax.eval_shape(of_piece, jnp.int32(0))
+    shapes = jax.eval_shape(of_microbatch, jnp.int32(0))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    return jax.lax.scan(add, zeros, jnp.arange(pieces))[0]
+    return jax.lax.scan(add, zeros, jnp.arange(microbatches))[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,37 +118,37 @@ class Trainer:
         return {name: weights[name] for name in self.trained}
 
     @functools.cached_property
-    def abstract_state(self) -> State:
+    def abstract_state(self) -> TrainState:
         """The state's shapes. Whatever belongs to a weight is sharded like that weight."""
         weights = self.blueprint.sharded_shapes(self.mesh)
 
-        def place(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def with_sharding(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             owner = weights.get(getattr(path[-1], "key", ""))
-            where = sharding.sharding(self.mesh) if owner is None else owner.sharding
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
+            named_sharding = sharding.sharding(self.mesh) if owner is None else owner.sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named_sharding)
 
-        shapes = jax.eval_shape(self.state_around, self.blueprint.shapes)
-        return State(*jax.tree.map_with_path(place, shapes))
+        shapes = jax.eval_shape(self._state_for, self.blueprint.shapes)
+        return TrainState(*jax.tree.map_with_path(with_sharding, shapes))
 
     @property
-    def shardings(self) -> State:
-        return State(*jax.tree.map(lambda x: x.sharding, self.abstract_state))
+    def shardings(self) -> TrainState:
+        return TrainState(*jax.tree.map(lambda x: x.sharding, self.abstract_state))
 
-    def state_around(self, weights: Weights) -> State:
-        average = weights if self.config.average else None
+    def _state_for(self, weights: Weights) -> TrainState:
+        ema = weights if self.config.average else None
         zero = jnp.zeros((), jnp.int32)
         # The loss is a sum over tokens, so its gradients start out as large as float16 needs.
         optimizer = self.optimizer.init(self._trained(weights))
-        return State(zero, weights, average, optimizer, jnp.float32(1), zero)
+        return TrainState(zero, weights, ema, optimizer, jnp.float32(1), zero)
 
-    def initial_state(self, given: Weights | None = None) -> State:
+    def initial_state(self, pretrained: Weights | None = None) -> TrainState:
         """It takes over the memory of the given weights."""
 
-        def create(seed: Array, given: Weights) -> State:
-            return self.state_around(self.blueprint.initial(seed) | given)
+        def create(seed: Array, pretrained: Weights) -> TrainState:
+            return self._state_for(self.blueprint.initial(seed) | pretrained)
 
         compiled = jax.jit(create, out_shardings=self.shardings, donate_argnums=1)
-        return State(*compiled(self.config.seed, given or {}))
+        return TrainState(*compiled(self.config.seed, pretrained or {}))
 
     @functools.cached_property
     def train_step(self) -> Any:
@@ -158,52 +160,55 @@ class Trainer:
             compiler_options=self.compiler_options or None,
         )
 
-    def _train_step(self, state: State, batch: Batch) -> tuple[State, Result]:
+    def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
         key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
         scale = state.loss_scale if self.scale_loss else 1.0
 
-        def objective(weights: Weights, piece: Batch, key: Key) -> tuple[Array, Loss]:
+        def objective(weights: Weights, microbatch: Batch, key: Key) -> tuple[Array, Loss]:
             model = self.blueprint.merge(state.weights | weights)
-            loss = self.task.loss(model, piece, key, self.config.label_smoothing)
+            loss = self.task.loss(model, microbatch, key, self.config.label_smoothing)
             return loss.objective * scale, loss
 
-        def gradient(piece: Batch, index: Array) -> tuple[Weights, Loss]:
-            sums, loss = jax.grad(objective, has_aux=True)(
-                self._trained(state.weights), piece, fold(key, index)
+        def gradient(microbatch: Batch, index: Array) -> tuple[Weights, Loss]:
+            summed_gradients, loss = jax.grad(objective, has_aux=True)(
+                self._trained(state.weights), microbatch, fold(key, index)
             )
             return {
-                n: sharding.constrain(x, *self.blueprint.axes[n]) for n, x in sums.items()
+                n: sharding.constrain(x, *self.blueprint.axes[n])
+                for n, x in summed_gradients.items()
             }, loss
 
-        sums, loss = over_microbatches(gradient, batch, self.config.microbatches)
-        share = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
-        gradients = jax.tree.map(lambda x: x * share, sums)
+        summed_gradients, loss = over_microbatches(gradient, batch, self.config.microbatches)
+        normaliser = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
+        gradients = jax.tree.map(lambda x: x * normaliser, summed_gradients)
         norm = optax.tree.norm(gradients)
         new, sound = self._update(state, gradients), jnp.isfinite(norm)
         if self.scale_loss:
             new = _rescaled(state, new, overflowed=~sound)
             sound = new.loss_scale > 2**-24
-        rate = make_schedule(self.optimizer_config, self.steps)(state.step)
+        learning_rate = make_schedule(self.optimizer_config, self.steps)(state.step)
         sound &= jnp.isfinite(loss.total)
-        result = Result(loss.total, loss.weight, self.task.tokens(batch), norm, rate, sound)
+        result = StepMetrics(
+            loss.total, loss.weight, self.task.tokens(batch), norm, learning_rate, sound
+        )
         return new._replace(step=state.step + 1), result
 
-    def _update(self, state: State, gradients: Weights) -> State:
+    def _update(self, state: TrainState, gradients: Weights) -> TrainState:
         trained = self._trained(state.weights)
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
-        weights, average = state.weights | optax.apply_updates(trained, updates), state.average
-        if average is not None:
+        weights, ema = state.weights | optax.apply_updates(trained, updates), state.average
+        if ema is not None:
             # Early on the window is short, so the random start is soon forgotten.
             decay = jnp.minimum(self.config.average, state.step / (state.step + 9))
-            average = optax.incremental_update(weights, average, 1 - decay)
-        return state._replace(weights=weights, average=average, optimizer=optimizer)
+            ema = optax.incremental_update(weights, ema, 1 - decay)
+        return state._replace(weights=weights, average=ema, optimizer=optimizer)
 
 
-def _rescaled(old: State, new: State, overflowed: Array) -> State:
+def _rescaled(old: TrainState, new: TrainState, overflowed: Array) -> TrainState:
     """An overflow undoes the update and halves the scale. A long calm doubles it."""
     state = jax.tree.map(lambda a, b: jnp.where(overflowed, a, b), old, new)
-    calm = jnp.where(overflowed, 0, old.calm_steps + 1)
-    factor = jnp.where(overflowed, 0.5, jnp.where(calm == SCALE_PATIENCE, 2.0, 1.0))
-    return State(*state)._replace(
-        loss_scale=old.loss_scale * factor, calm_steps=calm % SCALE_PATIENCE
+    calm_steps = jnp.where(overflowed, 0, old.calm_steps + 1)
+    factor = jnp.where(overflowed, 0.5, jnp.where(calm_steps == SCALE_PATIENCE, 2.0, 1.0))
+    return TrainState(*state)._replace(
+        loss_scale=old.loss_scale * factor, calm_steps=calm_steps % SCALE_PATIENCE
     )

@@ -33,33 +33,33 @@ def cache_home() -> Path:
     return Path(os.environ.get("TRANSFORMER_JAX_CACHE") or Path(base, "transformer-jax"))
 
 
-def absolute(place: str | os.PathLike[str]) -> str:
+def absolute(path: str | os.PathLike[str]) -> str:
     """A URL as it is, and a path in a form that works from any directory."""
-    place = os.fspath(place)
-    return place if "://" in place else os.path.abspath(os.path.expanduser(place))
+    path = os.fspath(path)
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def filesystem(place: str | os.PathLike[str]) -> tuple[Any, str]:
+def filesystem(location: str | os.PathLike[str]) -> tuple[Any, str]:
     """fsspec's file system with no cached listings, and the path as that spells it."""
-    path = absolute(place)
+    path = absolute(location)
     if "://" not in path:  # fsspec would take `::` in a local name for a chain of URLs.
         return LocalFileSystem(), LocalFileSystem._strip_protocol(path)
     try:
         fs, path = fsspec.core.url_to_fs(path)
     except Exception as error:  # Each kind of bucket has errors of its own, as for credentials.
-        raise StorageError(f"Could not open {os.fspath(place)}: {error}") from None
+        raise StorageError(f"Could not open {os.fspath(location)}: {error}") from None
     fs.invalidate_cache()
     return fs, path
 
 
 @contextlib.contextmanager
-def writing(place: str) -> Iterator[None]:
+def writing(path: str) -> Iterator[None]:
     """Turns a full disk or a missing permission into a message."""
     try:
         yield
     except OSError as error:
         raise StorageError(
-            f"Could not write {place}: {error.strerror or error}. "
+            f"Could not write {path}: {error.strerror or error}. "
             "Free some space there or choose another place, then run the command again."
         ) from error
 
@@ -67,11 +67,11 @@ def writing(place: str) -> Iterator[None]:
 class Folder:
     """A folder in which every file appears whole or not at all. No name is read as a pattern."""
 
-    def __init__(self, place: str | os.PathLike[str]) -> None:
-        self.fs, root = filesystem(place)
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.fs, root = filesystem(location)
         self._root: str = root.rstrip("/")
         self.local = isinstance(self.fs, LocalFileSystem)
-        self.path: str = self._root if self.local else absolute(place).rstrip("/")
+        self.path: str = self._root if self.local else absolute(location).rstrip("/")
 
     def __str__(self) -> str:
         return self.path

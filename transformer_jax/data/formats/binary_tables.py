@@ -31,8 +31,8 @@ def parquet_objects(file: File) -> Objects:
         }
         batches = table.iter_batches(1024, use_threads=False)
         for number, item in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
-            for column, own in names.items():
-                item[column] = [own[n] if n >= 0 else n for n in item[column] or []]
+            for column, class_names in names.items():
+                item[column] = [class_names[n] if n >= 0 else n for n in item[column] or []]
             yield number, item
 
 

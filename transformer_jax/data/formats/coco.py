@@ -29,7 +29,7 @@ class Scene(NamedTuple):
 
 def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
     """`FILE` or `FILE,FOLDER`. JSON Lines as `predict --json` writes them serve too."""
-    place, *folders = files.split_paths(spec)
+    annotations_path, *folders = files.split_paths(spec)
     found: list[dict[str, Any]] = []
     # Splits may share their folder of pictures, so only their annotations are held against these.
     annotations = {
@@ -37,7 +37,7 @@ def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
         for split in ("train", "valid", "test")
         if (value := getattr(config, split))
     }
-    for file in splits.data_files(place, config.replace(**annotations)):
+    for file in splits.data_files(annotations_path, config.replace(**annotations)):
         lines = file.table_lines(config.encoding)
         try:
             if file.suffix == ".json":
@@ -63,10 +63,12 @@ def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
 def _from_coco(coco: Any) -> list[dict[str, Any]]:
     names = {category["id"]: category["name"] for category in coco["categories"]}
     objects = defaultdict(list)
-    for one in coco["annotations"]:
-        x, y, width, height = one["bbox"]
-        box, label = (x, y, x + width, y + height), names[one["category_id"]]
-        objects[one["image_id"]].append({"label": label, "box": box, "crowd": one.get("iscrowd")})
+    for annotation in coco["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        box, label = (x, y, x + width, y + height), names[annotation["category_id"]]
+        objects[annotation["image_id"]].append(
+            {"label": label, "box": box, "crowd": annotation.get("iscrowd")}
+        )
     if unknown := objects.keys() - {image["id"] for image in coco["images"]}:
         raise KeyError(f"no image has the id {unknown.pop()}")
     return [

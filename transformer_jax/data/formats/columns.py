@@ -68,8 +68,8 @@ def describe_columns(header: list[str] | None, sample: Sequence[Sequence[Any]]) 
     width = len(header) if header is not None else max(map(len, sample), default=0)
     values = [[row[n] if n < len(row) else None for row in sample] for n in range(width)]
     return [
-        Column(n, header[n] if header else None, own, contents.content_of(own))
-        for n, own in enumerate(values)
+        Column(n, header[n] if header else None, cells, contents.content_of(cells))
+        for n, cells in enumerate(values)
     ]
 
 
@@ -98,7 +98,10 @@ def named_choice(name: str, header: list[str] | None, names: Sequence[str]) -> C
             )
         return titles.index(key(column))
 
-    return [[index(x) for x in ([own] if key(own) in titles else own.split("+"))] for own in names]
+    return [
+        [index(x) for x in ([entry] if key(entry) in titles else entry.split("+"))]
+        for entry in names
+    ]
 
 
 def has_names(header: list[str], fields: Fields) -> bool:
@@ -151,7 +154,7 @@ def _candidates(free: list[Column], field: str) -> list[Column]:
 def _unused_text(columns: list[Column], choice: Choice, fields: Fields) -> list[Column]:
     if fields in WITHOUT_TEXT:
         return []
-    used = [columns[index] for own in choice for index in own]
+    used = [columns[index] for indices in choice for index in indices]
     spare = SPARE_COLUMNS.get(fields, set())
     return [
         column
@@ -172,8 +175,8 @@ def _repeats(column: Column, used: list[Column]) -> bool:
     """Whether each value of a named column is in the used ones already, or is made of them."""
     rows = zip(column.values, *(other.values for other in used), strict=True)
     return column.title is not None and all(
-        any(own in text for text in texts) or all(text in own for text in texts)
-        for own, *texts in ([str(value or "") for value in row] for row in rows)
+        any(cell in text for text in texts) or all(text in cell for text in texts)
+        for cell, *texts in ([str(value or "") for value in row] for row in rows)
     )
 
 
@@ -185,11 +188,11 @@ def _doubt(
     unused: list[Column],
 ) -> str | None:
     """Why a choice cannot be trusted, if it cannot."""
-    if missing := [field for field, own in zip(fields, choice, strict=True) if not own]:
+    if missing := [field for field, indices in zip(fields, choice, strict=True) if not indices]:
         return f"no column is left for the {missing[0]}"
     if unused:
         return f"the text in column {unused[0].name} would be left out"
-    chosen = [columns[own[0]] for own in choice]
+    chosen = [columns[indices[0]] for indices in choice]
     for field, column, by_name in zip(fields, chosen, named, strict=True):
         if by_name is None and not _suits(column, field, chosen, columns):
             return f"column {column.name} does not look like the {field}"
@@ -232,7 +235,7 @@ def _unclear(
     unused: list[Column],
 ) -> UserError:
     def setting(guess: Choice) -> str:
-        names = ",".join("+".join(columns[index].name for index in own) for own in guess)
+        names = ",".join("+".join(columns[index].name for index in indices) for indices in guess)
         return shlex.quote(f"data.columns={names}")
 
     listed = "".join(

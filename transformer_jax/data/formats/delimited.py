@@ -40,7 +40,7 @@ def _detect_delimiter(top: list[str]) -> str:
     if stated := re.match(r"sep=(.)\n", sample):  # Excel's way to say it
         return stated[1]
     dialect = clevercsv.Detector().detect(sample, delimiters=DELIMITERS)
-    commonest = max(DELIMITERS, key=lambda own: sum(own in line for line in top))
+    commonest = max(DELIMITERS, key=lambda candidate: sum(candidate in line for line in top))
     delimiter = commonest if dialect is None else dialect.delimiter or ","
     # A header of one name shows no delimiter, whatever the cells below it hold.
     first = next((line for line in top if line.strip()), "")

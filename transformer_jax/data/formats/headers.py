@@ -17,49 +17,49 @@ def find_header(
     name: str,
     rows: Sequence[Row],
     columns: Sequence[str] | None,
-    is_known: Callable[[list[str]], bool],
+    is_header: Callable[[list[str]], bool],
     *,
     expected: bool,
 ) -> int | None:
     """The header's index among the first rows that are not empty, or None if there is none.
 
-    `columns` is what the user named, `is_known` recognises a header by its names, and `expected`
+    `columns` is what the user named, `is_header` recognises a header by its names, and `expected`
     says that files of this format usually have a header.
     """
     cells = [[cell[:200].strip() for cell in row] for _, row in rows]
     if not cells:
         return None
     if names := [column for column in columns or [] if not column.isdecimal()]:
-        named = (at for at, row in enumerate(cells[:TOP]) if _has_names(row, names))
+        named = (index for index, row in enumerate(cells[:TOP]) if _has_names(row, names))
         return next(named, _first_full_row(cells))
 
     filled = [sum(map(bool, row)) for row in cells[:TOP]]
-    known = [at for at, row in enumerate(cells[:TOP]) if is_known(row)]
-    usual = [at for at in range(len(filled)) if _has_usual_names(cells[at : at + 2])]
-    for at in known[:1] + usual[:1]:
-        is_apart = at > 0 and rows[at][0] > rows[at - 1][0] + 1
-        if at == 0 or max(filled[:at]) < filled[at] or (is_apart and at <= 3):
-            return at  # A title has fewer cells than its table, or an empty line below it.
-        if at in known and not columns and filled[at] > 1:
+    recognised = [index for index, row in enumerate(cells[:TOP]) if is_header(row)]
+    usual = [index for index in range(len(filled)) if _has_usual_names(cells[index : index + 2])]
+    for index in recognised[:1] + usual[:1]:
+        is_apart = index > 0 and rows[index][0] > rows[index - 1][0] + 1
+        if index == 0 or max(filled[:index]) < filled[index] or (is_apart and index <= 3):
+            return index  # A title has fewer cells than its table, or an empty line below it.
+        if index in recognised and not columns and filled[index] > 1:
             raise UserError(
-                f"{name}, line {rows[at][0]}: this looks like the header, but there are full "
+                f"{name}, line {rows[index][0]}: this looks like the header, but there are full "
                 "rows above it. Remove those, or choose the columns with data.columns."
             )
 
-    at = _first_full_row(cells)
-    first, below = cells[at], [row for row in cells[at + 1 :] if row != cells[at]]
+    index = _first_full_row(cells)
+    first, below = cells[index], [row for row in cells[index + 1 :] if row != cells[index]]
     all_names = all(map(looks_like_name, first))
     if first[-2:] == [str(n) for n in range(len(first) - (not first[0]))][-2:] and expected:
-        return at  # pandas numbers the columns that have no names.
+        return index  # pandas numbers the columns that have no names.
     if (expected or all_names) and _differs_in_kind(first, below):
-        return at
+        return index
     if expected and all_names and not _recurs(first, below):
-        return at
+        return index
     if all_names and not columns and _stands_out(first, below):
         raise UserError(
-            f"{name}, line {rows[at][0]}: {first} could be a header or an example. Say which with "
-            f"data.columns: names, as in {','.join(first)!r}, or if it is an example, numbers, as "
-            f"in {','.join(map(str, range(len(first))))}."
+            f"{name}, line {rows[index][0]}: {first} could be a header or an example. Say which "
+            f"with data.columns: names, as in {','.join(first)!r}, or if it is an example, "
+            f"numbers, as in {','.join(map(str, range(len(first))))}."
         )
     return None
 
@@ -77,7 +77,7 @@ def _first_full_row(cells: list[list[str]]) -> int:
     # The header of pandas' index is empty.
     filled = [sum(map(bool, row)) + (len(row) == 2 and not row[0]) for row in cells[:TOP]]
     is_wide = 2 * sum(count > 1 for count in filled) >= len(filled) or filled[-1] > 1
-    return next(at for at, count in enumerate(filled) if count > 1) if is_wide else 0
+    return next(index for index, count in enumerate(filled) if count > 1) if is_wide else 0
 
 
 def _has_usual_names(rows: list[list[str]]) -> bool:

@@ -48,7 +48,7 @@ def read_histories(spec: str, config: DataConfig) -> list[History]:
     ]
     sources.report_size(spec, len(histories), 0)
     has_users = config.columns == "user,items" if config.columns else _has_users(name, histories)
-    histories = [own._replace(items=own.items[has_users:]) for own in histories]
+    histories = [history._replace(items=history.items[has_users:]) for history in histories]
     form, example = LINE_FORMS[has_users], list(histories[0].items[:8])
     log.info("%s: one history a line, as data.columns=%s. For example: %s", name, form, example)
     return histories
@@ -56,9 +56,11 @@ def read_histories(spec: str, config: DataConfig) -> list[History]:
 
 def _has_users(name: str, histories: list[History]) -> bool:
     """Whether each line begins with its user."""
-    firsts = [own.items[0] for own in histories]
+    firsts = [history.items[0] for history in histories]
     are_distinct = len(set(firsts)) == len(firsts)
-    are_items = not set(firsts).isdisjoint(item for own in histories for item in own.items[1:])
+    are_items = not set(firsts).isdisjoint(
+        item for history in histories for item in history.items[1:]
+    )
     if are_distinct and (not are_items or contents.content_of(firsts) is contents.Content.COUNTER):
         return True
     if are_items and not are_distinct:
@@ -121,6 +123,6 @@ def _from_events(name: str, rows: list[sources.Located]) -> list[History]:
         if other:
             raise dates.ambiguous(where)
     chosen = defaultdict(list)
-    for at in moments.argsort(kind="stable"):
-        chosen[users[at]].append(items[at])
+    for index in moments.argsort(kind="stable"):
+        chosen[users[index]].append(items[index])
     return [History(tuple(chosen[user]), f"{name}, user {user!r}") for user in dict.fromkeys(users)]

@@ -27,22 +27,22 @@ U = TypeVar("U")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-def find(place: str, suffixes: Collection[str], found: list[files.File] | None = None) -> list[str]:
+def find(path: str, suffixes: Collection[str], found: list[files.File] | None = None) -> list[str]:
     """The paths of a folder's, an archive's or a glob's files of a kind. One file is just taken.
 
-    `found` has the files at `place`, if only some of them are to be used.
+    `found` has the files at `path`, if only some of them are to be used.
     """
-    found = found or files.find(place)
+    found = found or files.find(path)
     if len(found) == 1 and found[0].path.lower().endswith(ARCHIVES):
         found = files.find(_unpacked(found[0]))
-    elif len(found) == 1 and not os.path.isdir(place):
-        return [place if is_url(place) else found[0].name]
-    wanted = [file.name for file in found if file.suffix in suffixes]
-    if not wanted:
-        raise UserError(f"{place} has no file that ends in {', '.join(suffixes)}. Check the path.")
+    elif len(found) == 1 and not os.path.isdir(path):
+        return [path if is_url(path) else found[0].name]
+    matching = [file.name for file in found if file.suffix in suffixes]
+    if not matching:
+        raise UserError(f"{path} has no file that ends in {', '.join(suffixes)}. Check the path.")
     if others := [file.name for file in found if file.suffix not in suffixes]:
         log.warning("Left out %d file(s) of another kind, such as %r.", len(others), others[0])
-    return wanted
+    return matching
 
 
 def _unpacked(archive: files.File) -> str:

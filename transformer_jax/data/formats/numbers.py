@@ -24,9 +24,9 @@ def read_numbers(
     commas = np.array([number(cell.translate(SWAP_MARKS)) for cell in cells])
     faults = np.isnan(points).sum(), np.isnan(commas).sum()
     if faults[0] == faults[1] and len(differ := np.flatnonzero(abs(points - commas) > 0)):
-        at = differ[0]
+        i = differ[0]
         raise UserError(
-            f"{where(at)}: {cells[at]} could be {points[at]:.10g} or {commas[at]:.10g}. Save the "
+            f"{where(i)}: {cells[i]} could be {points[i]:.10g} or {commas[i]:.10g}. Save the "
             "numbers without marks between thousands, or with another count of decimals."
         )
     return points if faults[0] <= faults[1] else commas

@@ -39,25 +39,25 @@ class Labelled(NamedTuple):
     digest: str
 
 
-def open_picture(given: Any) -> Image:
+def open_picture(source: Any) -> Image:
     """From a path, a Pillow image or an array. What is transparent becomes white."""
     pillow, operations = need("PIL.Image", "vision"), need("PIL.ImageOps", "vision")
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else "An input"
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "An input"
     if name.startswith("tfds:"):
-        given = tfds.picture(name)[0]
+        source = tfds.picture(name)[0]
     try:
-        if isinstance(given, str | os.PathLike):
+        if isinstance(source, str | os.PathLike):
             pillow.init()
-            known = [kind for kind in FORMATS if kind in pillow.OPEN]
+            supported = [kind for kind in FORMATS if kind in pillow.OPEN]
             quiet = warnings.catch_warnings(
                 action="ignore", category=pillow.DecompressionBombWarning
             )
             with quiet, media.opened(name) as file:
-                given = pillow.open(file, formats=known)
-                given.load()
-        elif not isinstance(given, pillow.Image):
-            given = pillow.fromarray(_as_bytes(np.asarray(given)))
-        picture = operations.exif_transpose(given)
+                source = pillow.open(file, formats=supported)
+                source.load()
+        elif not isinstance(source, pillow.Image):
+            source = pillow.fromarray(_as_bytes(np.asarray(source)))
+        picture = operations.exif_transpose(source)
     except (OSError, SyntaxError, ValueError, TypeError, pillow.DecompressionBombError) as error:
         cause = "" if isinstance(error, pillow.UnidentifiedImageError) else f" ({error})"
         raise UserError(
@@ -79,20 +79,20 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def square(
-    picture: Image, side: int, method: int, chance: np.random.Generator | None, augment: str
+    picture: Image, side: int, method: int, rng: np.random.Generator | None, augment: str
 ) -> Rgb:
     """With chance, of a random part that has at least 70% of each side."""
     size, box = np.array(picture.size), None
-    if chance is not None and augment != "none":
-        kept = size * chance.uniform(0.7, 1, 2)
-        corner = (size - kept) * chance.random(2)
-        box = *corner, *np.minimum(corner + kept, size)
+    if rng is not None and augment != "none":
+        crop = size * rng.uniform(0.7, 1, 2)
+        corner = (size - crop) * rng.random(2)
+        box = *corner, *np.minimum(corner + crop, size)
     pixels = np.asarray(picture.resize((side, side), method, box))
-    return pixels[:, ::-1] if flips(chance, augment) else pixels
+    return pixels[:, ::-1] if flips(rng, augment) else pixels
 
 
-def flips(chance: np.random.Generator | None, augment: str) -> bool:
-    return chance is not None and "flip" in augment and chance.random() < 0.5
+def flips(rng: np.random.Generator | None, augment: str) -> bool:
+    return rng is not None and "flip" in augment and rng.random() < 0.5
 
 
 def read_labelled(spec: str, config: DataConfig) -> list[Labelled]:
@@ -125,13 +125,15 @@ def _by_folder(spec: str, paths: list[str]) -> list[tuple[str, str]]:
     depth = next(
         (n for n, names in enumerate(zip(*parts, strict=False)) if len(set(names)) > 1), None
     )
-    if depth is None or all(len(own) == depth + 1 for own in parts):
-        return [(path, own[-2]) for path, own in zip(paths, parts, strict=True)]
-    if loose := [path for path, own in zip(paths, parts, strict=True) if len(own) == depth + 1]:
+    if depth is None or all(len(components) == depth + 1 for components in parts):
+        return [(path, components[-2]) for path, components in zip(paths, parts, strict=True)]
+    if loose := [
+        path for path, components in zip(paths, parts, strict=True) if len(components) == depth + 1
+    ]:
         raise UserError(f"{loose[0]} is in no class's folder. Move it into one, or remove it.")
-    if {"train", "test"} <= (names := {own[depth].lower() for own in parts}) or {
+    if {"train", "test"} <= (names := {components[depth].lower() for components in parts}) or {
         "train",
         "val",
     } <= names:
         raise UserError(f"{spec} has folders for splits, and not for classes. Name one of those.")
-    return [(path, own[depth]) for path, own in zip(paths, parts, strict=True)]
+    return [(path, components[depth]) for path, components in zip(paths, parts, strict=True)]

@@ -57,12 +57,12 @@ class RecordReader:
         if not table.header or self.is_header(table.header) or len(self.fields) == 1:
             return choice
         # Names such as `en` and `de` do not say which is the source, so the first file decides.
-        own, usual = titles_of(table, choice), self._usual_titles() or []
-        if sorted(own) == sorted(usual):
-            return [choice[own.index(title)] for title in usual]
-        if any(title in usual and usual.index(title) != n for n, title in enumerate(own)):
+        titles, usual = titles_of(table, choice), self._usual_titles() or []
+        if sorted(titles) == sorted(usual):
+            return [choice[titles.index(title)] for title in usual]
+        if any(title in usual and usual.index(title) != n for n, title in enumerate(titles)):
             raise UserError(
-                f"{table.name} has the columns {own}, where the first file of the data has "
+                f"{table.name} has the columns {titles}, where the first file of the data has "
                 f"{usual}. Give them the same order, or choose by number with data.columns."
             )
         return choice
@@ -109,9 +109,13 @@ class RecordReader:
         if self.fields == columns.CONVERSATIONS:
             system = [n for n, title in enumerate(titles) if key(title) == "system"]
             return functools.partial(_conversation, titles, choice[0][0], system)
-        if not table.has_objects and len(choice) > 1 and all(len(own) == 1 for own in choice):
-            return operator.itemgetter(*(own[0] for own in choice))
-        return lambda cells: [_field(cells, own, titles) for own in choice]
+        if (
+            not table.has_objects
+            and len(choice) > 1
+            and all(len(indices) == 1 for indices in choice)
+        ):
+            return operator.itemgetter(*(indices[0] for indices in choice))
+        return lambda cells: [_field(cells, indices, titles) for indices in choice]
 
     def _report(self, table: Table, choice: Choice, example: Record) -> None:
         width = len(table.header or table.sample[0])
@@ -121,8 +125,10 @@ class RecordReader:
             return names[index] if names else f"column {index}"
 
         parts = zip(self.fields, choice, strict=True)
-        used = ", ".join(f"{field} from {' + '.join(map(name, own))}" for field, own in parts)
-        unused = [name(n) for n in range(width) if not any(n in own for own in choice)]
+        used = ", ".join(
+            f"{field} from {' + '.join(map(name, indices))}" for field, indices in parts
+        )
+        unused = [name(n) for n in range(width) if not any(n in indices for indices in choice)]
         summary = f"{used}; not used: {', '.join(unused)}" if unused else used
         if summary not in self._reported:
             self._reported.add(summary)
@@ -131,7 +137,7 @@ class RecordReader:
 
 
 def titles_of(table: Table, choice: Choice) -> list[str]:
-    return [key(table.header[own[0]]) for own in choice] if table.header else []
+    return [key(table.header[indices[0]]) for indices in choice] if table.header else []
 
 
 class _BadCell(Exception):

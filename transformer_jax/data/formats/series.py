@@ -52,8 +52,8 @@ def read_series(spec: str, config: DataConfig) -> Series:
         raise UserError(
             f"{spec} is {len(others) + 1} files. Give one, with a column for each series."
         )
-    asked = [name.strip() for name in config.columns.split(",")] if config.columns else None
-    table = tables.open_table(file, config.encoding, asked, _is_header, is_csv=True)
+    requested = [name.strip() for name in config.columns.split(",")] if config.columns else None
+    table = tables.open_table(file, config.encoding, requested, _is_header, is_csv=True)
     lines, rows = _rows(table)
     columns = describe_columns(table.header, rows[: tables.SAMPLE_ROWS])
 
@@ -63,22 +63,22 @@ def read_series(spec: str, config: DataConfig) -> Series:
     def cells_of(index: int) -> list[str]:
         return [row[index] if index < len(row) else "" for row in rows]
 
-    if asked:
-        when, *named = named_choice(file.name, table.header, asked)
-        chosen = [index for own in named for index in own]
+    if requested:
+        date_indices, *named = named_choice(file.name, table.header, requested)
+        chosen = [index for indices in named for index in indices]
     else:
-        when = _date_columns(columns)
+        date_indices = _date_columns(columns)
         chosen = [
             column.index
             for column in columns
-            if not (column.index in when or _is_no_series(column))
+            if not (column.index in date_indices or _is_no_series(column))
             and any(map(NUMERIC.match, cells_of(column.index)))
         ]
     if not chosen:
         raise UserError(
             f"{file.name} has no column of numbers beside its dates. Check data.columns."
         )
-    titles = _distinct_titles(columns, max(*when, *chosen) + 1)
+    titles = _distinct_titles(columns, max(*date_indices, *chosen) + 1)
     cells = [cell for index in chosen for cell in cells_of(index)]
     values = read_numbers(cells, lambda at: where(at % len(rows)), table.delimiter == ";")
     values = values.reshape(len(chosen), -1).T
@@ -87,13 +87,13 @@ def read_series(spec: str, config: DataConfig) -> Series:
             f"{where(row)}: {printable(titles[chosen[n]])} is {cells_of(chosen[n])[row]!r}, which "
             "is no plain number. Mend it, or leave that series out with data.columns."
         )
-    spelled = [_joined(parts) for parts in zip(*map(cells_of, when), strict=True)]
+    spelled = [_joined(parts) for parts in zip(*map(cells_of, date_indices), strict=True)]
     times, calendar, order = _in_order(spelled, where)
     names = [titles[index] for index in chosen]
-    unused = [title for n, title in enumerate(titles) if n not in (*when, *chosen)]
+    unused = [title for n, title in enumerate(titles) if n not in (*date_indices, *chosen)]
     log.info(
         "%s: dates from %s, series from %s%s. %s rows used, from %s to %s.",
-        *(file.name, [titles[index] for index in when], names),
+        *(file.name, [titles[index] for index in date_indices], names),
         f"; not used: {unused}" if unused else "",
         *(f"{len(rows):,}", times[0], times[-1]),
     )
@@ -123,11 +123,11 @@ def _date_columns(columns: list[Column]) -> list[int]:
     by_name = {key(column.title or ""): column for column in reversed(columns)}
     named = [by_name[name] for name in DATE_NAMES if name in by_name]
     for parts in DATE_PARTS:
-        own = [by_name[part] for part in parts if part in by_name]
-        if len(own) == len(parts) and all(len(str(c.values[0])) <= 11 for c in own):
-            is_clock = ":" in str(own[-1].values[0])
+        matches = [by_name[part] for part in parts if part in by_name]
+        if len(matches) == len(parts) and all(len(str(c.values[0])) <= 11 for c in matches):
+            is_clock = ":" in str(matches[-1].values[0])
             if is_clock if parts[0] == "date" else all(len(str(c.values[0])) <= 4 for c in named):
-                return [column.index for column in own]
+                return [column.index for column in matches]
     dated = [column for column in columns if column.content is Content.DATE]
     unnamed = [c for c in columns if not (c.is_id and c.content is Content.COUNTER)] or columns
     likeliest = [c for c in named if c.content is Content.DATE] or dated or named or unnamed
@@ -153,10 +153,10 @@ def _distinct_titles(columns: list[Column], least: int) -> list[str]:
     """A repeated name gets a number, since each series is scaled under its name."""
     titles: list[str] = []
     for index in range(max(len(columns), least)):
-        own = (columns[index].title or "").strip() if index < len(columns) else ""
-        title, count = own or f"column {index}", 1
+        original = (columns[index].title or "").strip() if index < len(columns) else ""
+        title, count = original or f"column {index}", 1
         while title in titles:
-            title = f"{own} ({(count := count + 1)})"
+            title = f"{original} ({(count := count + 1)})"
         titles.append(title)
     return titles
 

@@ -31,17 +31,17 @@ class Spoken(NamedTuple):
     digest: str
 
 
-def open_sound(given: Any) -> Samples:
+def open_sound(source: Any) -> Samples:
     """From a path, or an array of floats that is at 16 kHz already. Channels are averaged."""
-    if not isinstance(given, str | os.PathLike):
-        if np.ndim(given) != 1 or np.asarray(given).dtype.kind != "f":
+    if not isinstance(source, str | os.PathLike):
+        if np.ndim(source) != 1 or np.asarray(source).dtype.kind != "f":
             raise UserError("Give a recording as a path, or as one channel of floats at 16 kHz.")
-        return np.asarray(given, np.float32)
+        return np.asarray(source, np.float32)
     from scipy.signal import resample_poly
 
-    soundfile, name = need("soundfile", "audio"), os.fspath(given)
+    soundfile, name = need("soundfile", "audio"), os.fspath(source)
     try:
-        with media.opened(given) as file, soundfile.SoundFile(file) as sound:
+        with media.opened(source) as file, soundfile.SoundFile(file) as sound:
             if sound.frames > MOST_HOURS * 3600 * (rate := sound.samplerate):
                 raise UserError(f"{name} is over {MOST_HOURS} hours long. Cut it into parts.")
             if rate > HIGHEST_RATE:

@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 VERSION = 2
 """A part of each stamp. Raise it when the same file gives other records."""
-PIECE = 2**16
+CHUNK = 2**16
 """Running text is read in pieces of about this many characters, which end with a line."""
-LONGEST_PIECE = 2**20
+LONGEST_CHUNK = 2**20
 """A line with more characters than this comes in several pieces."""
 
 
@@ -71,14 +71,17 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
     if spec.startswith("tfds:"):
         names, parts = tfds.parts(spec, names, fields)
         reader = RecordReader(fields, names)
-        return [_table_shard(files.digest(VERSION, own), table, reader) for own, table in parts]
+        return [
+            _table_shard(files.digest(VERSION, part_stamp), table, reader)
+            for part_stamp, table in parts
+        ]
 
     groups = _file_groups(spec, config, fields)
-    how = VERSION, config.encoding, names, fields
+    read_settings = VERSION, config.encoding, names, fields
     if fields == PAIRS and len(groups) > 1 and not all(_is_table(g[0]) for g in groups):
         return [
             Shard(
-                files.digest(source.stamp, target.stamp, how),
+                files.digest(source.stamp, target.stamp, read_settings),
                 functools.partial(_aligned, source, target, config.encoding),
             )
             for source, target in _side_by_side(spec, groups)
@@ -87,7 +90,7 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
     # The first file decides the order of columns whose names do not.
     first = groups[0][0].stamp if len(fields) > 1 and not names else None
     return [
-        _file_shard(file, files.digest(file.stamp, first, how), config.encoding, reader)
+        _file_shard(file, files.digest(file.stamp, first, read_settings), config.encoding, reader)
         for group in groups
         for file in group
     ]
@@ -260,12 +263,12 @@ def _file_shard(file: File, stamp: str, encoding: str, reader: RecordReader) -> 
     if _is_table(file) and (file.suffix != ".tsv" or reader.names or table().header):
         return _table_shard(stamp, table, reader)
 
-    def pieces() -> Iterator[Record]:
+    def chunks() -> Iterator[Record]:
         return (
-            make(["".join(run)]) for run in gather(file.lines(encoding, LONGEST_PIECE), PIECE, len)
+            make(["".join(run)]) for run in gather(file.lines(encoding, LONGEST_CHUNK), CHUNK, len)
         )
 
-    return Shard(stamp, pieces, running=True)
+    return Shard(stamp, chunks, running=True)
 
 
 def _side_by_side(spec: str, groups: list[list[File]]) -> Iterator[tuple[File, File]]:

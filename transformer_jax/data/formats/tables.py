@@ -92,8 +92,10 @@ def from_cells(
     rows = (row for row in rows if row[1] and (row[1][0].strip() or "".join(row[1]).strip()))
     top = list(itertools.islice(rows, SAMPLE_ROWS))
     top = top[1:] if top and top[0][1][0] == "sep=" else top
-    at = find_header(name, top, columns, is_header, expected=header_expected)
-    header, top = (None, top) if at is None else (top[at][1], top[at + 1 :])
+    header_index = find_header(name, top, columns, is_header, expected=header_expected)
+    header, top = (
+        (None, top) if header_index is None else (top[header_index][1], top[header_index + 1 :])
+    )
     sample = [cells for _, cells in top if cells != header]
     if header is None and sample:
         # Cells past the usual width are a fault of their own rows, and make no column.
@@ -105,14 +107,14 @@ def from_cells(
 
 def from_objects(name: str, objects: Objects, unit: str) -> Table:
     header: list[str] = []
-    known: set[str] = set()
+    seen_keys: set[str] = set()
 
     def cells_of(item: Mapping[str, Any]) -> list[Any]:
         if isinstance(item.get("translation"), dict):  # the layout of Hugging Face's data sets
             item = item["translation"]
-        if not item.keys() <= known:
-            header.extend(key for key in item if key not in known)
-            known.update(item)
+        if not item.keys() <= seen_keys:
+            header.extend(key for key in item if key not in seen_keys)
+            seen_keys.update(item)
         return [item.get(key, MISSING) for key in header]
 
     rows = ((number, cells_of(item)) for number, item in objects)

@@ -36,11 +36,11 @@ def read_tagged(spec: str, config: DataConfig) -> list[Tagged]:
     found: list[Tagged] = []
     for file in splits.data_files(spec, config):
         read = _from_objects if file.suffix in tables.OBJECT_SUFFIXES else _from_columns
-        own = [_with_names(x, config.tags, file) for x in read(file, config.encoding, names)]
-        if own and not found:
-            example = " ".join(map("/".join, list(zip(*own[0], strict=True))[:12]))
+        sentences = [_with_names(x, config.tags, file) for x in read(file, config.encoding, names)]
+        if sentences and not found:
+            example = " ".join(map("/".join, list(zip(*sentences[0], strict=True))[:12]))
             log.info("%s: words and their tags. For example: %r", file.name, example)
-        found += own
+        found += sentences
     sources.report_size(spec, len(found), 0)
     return found
 

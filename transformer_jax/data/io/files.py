@@ -159,30 +159,32 @@ def split_paths(spec: str) -> list[str]:
 
 
 def find_all(spec: str) -> list[File]:
-    return [file for place in split_paths(spec) for file in find(place)]
+    return [file for location in split_paths(spec) for file in find(location)]
 
 
-def find(place: str) -> list[File]:
+def find(location: str) -> list[File]:
     """The files of a path, folder, glob or URL, in the order of their names.
 
     A folder or glob leaves out hidden files and the folders of runs.
     """
-    if downloads.is_url(place):
-        path, version = downloads.download(place, digest(place))
-        name = downloads.public_name(place)
+    if downloads.is_url(location):
+        path, version = downloads.download(location, digest(location))
+        name = downloads.public_name(location)
         return [File(name, LocalFileSystem(), path, digest(path, version))]
     try:
-        is_local = "://" not in place
-        fs, path = (LocalFileSystem(), absolute(place)) if is_local else fsspec.url_to_fs(place)
-        paths = sorted(_matches(fs, path)) if place else []
+        is_local = "://" not in location
+        fs, path = (
+            (LocalFileSystem(), absolute(location)) if is_local else fsspec.url_to_fs(location)
+        )
+        paths = sorted(_matches(fs, path)) if location else []
         if is_local:
             found = [File(p, fs, p, digest(fs.info(os.path.realpath(p)))) for p in paths]
         else:
             found = [File(fs.unstrip_protocol(p), fs, p, digest(fs.info(p))) for p in paths]
     except Exception as error:  # Each file system has its own exceptions.
-        raise UserError(f"Could not open {place}: {error or type(error).__name__}") from error
+        raise UserError(f"Could not open {location}: {error or type(error).__name__}") from error
     if not found:
-        raise UserError(f"No file was found at {place!r}. Check the path.")
+        raise UserError(f"No file was found at {location!r}. Check the path.")
     return found
 
 
@@ -194,9 +196,9 @@ def _matches(fs: Any, path: str) -> list[str]:
         pattern.insert(0, last)
     if not pattern and not fs.isdir(root):
         return [root] if fs.exists(root) else []
-    depth = len(pattern) if pattern and not any("**" in part for part in pattern) else None
+    max_depth = len(pattern) if pattern and not any("**" in part for part in pattern) else None
     root = fs.info(root or "/")["name"].rstrip("/") if fs.isdir(root or "/") else root
-    inside = [found.removeprefix(f"{root}/") for found in fs.find(root or "/", maxdepth=depth)]
+    inside = [found.removeprefix(f"{root}/") for found in fs.find(root or "/", maxdepth=max_depth)]
     names = _without_runs(fs, root, inside)
     if pattern:
         matcher = re.compile(fsspec.utils.glob_translate("/".join(pattern)))

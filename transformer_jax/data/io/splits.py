@@ -38,7 +38,7 @@ def file_groups(
 
     A README or licence is left out where all the files beside it are data by `is_data`.
     """
-    found = [files.find(place) for place in files.split_paths(spec)]
+    found = [files.find(path) for path in files.split_paths(spec)]
     groups = [_without_documentation(group, is_data) for group in found]
     groups = _without_held_out(groups, config) if spec == config.train else groups
     if quiet:
@@ -65,8 +65,8 @@ def _without_held_out(groups: list[list[File]], config: DataConfig) -> list[list
             held_out = set()
             with contextlib.suppress(UserError):  # Reading that split reports its own faults.
                 # An address is one file, so it need not be downloaded to tell that it is another.
-                places = [p for p in files.split_paths(spec) if not is_url(p) or p in training]
-                held_out = {file.identity for place in places for file in files.find(place)}
+                paths = [p for p in files.split_paths(spec) if not is_url(p) or p in training]
+                held_out = {file.identity for path in paths for file in files.find(path)}
             kept = [[file for file in group if file.identity not in held_out] for group in groups]
             if not all(kept):
                 raise UserError(

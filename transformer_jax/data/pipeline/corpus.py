@@ -174,7 +174,7 @@ def _learn(config: DataConfig, fields: Sequence[str], parts: Sequence[_Part]) ->
             if fields == sources.CONVERSATIONS:
                 yield from (f"{turn['role']}\n{turn['content']}" for turn in json.loads(text))
             elif len(text) > token_stream.LONG_TEXT:
-                yield from itertools.islice(token_stream.pieces([text]), 0, None, stride)
+                yield from itertools.islice(token_stream.chunks([text]), 0, None, stride)
             else:
                 yield text
 
@@ -250,8 +250,10 @@ def _unseen_documents(
 
     A text file often has a document on each line, and its copies could lie anywhere.
     """
-    running = [(part, own) for part, own in zip(parts, held_out, strict=True) if part.shard.running]
-    lines = (line for _, own in running for (text,) in own for line in text.split("\n"))
+    running = [
+        (part, records) for part, records in zip(parts, held_out, strict=True) if part.shard.running
+    ]
+    lines = (line for _, records in running for (text,) in records for line in text.split("\n"))
     long_lines = {line for line in lines if len(line) >= LONG_LINE}
     stamp = digest(sorted(long_lines))
 
@@ -265,8 +267,8 @@ def _unseen_documents(
     searched = [part for part, _ in running] if long_lines else []
     seen = set(itertools.chain.from_iterable(_each(host, searched, repeated_in)))
     documents: dict[int, Record] = {}
-    for part, own in zip(parts, held_out, strict=True):
-        for (text,) in own:
+    for part, records in zip(parts, held_out, strict=True):
+        for (text,) in records:
             if part.shard.running:
                 text = "\n".join(line for line in text.split("\n") if line not in seen)
             if text.strip():

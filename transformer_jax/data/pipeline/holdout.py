@@ -106,11 +106,11 @@ def choose(
         if sum(survey.characters for survey in surveys) < 2:
             raise _too_little("character")
         return (_by_document if version > 1 else _by_tail)(surveys, share)
-    lowest = [[own for own, _ in survey.lowest] for survey in surveys]
+    lowest = [[key for key, _ in survey.lowest] for survey in surveys]
     records = sum(survey.records for survey in surveys)
     held = _lowest_share(sorted(set(itertools.chain.from_iterable(lowest))), records, share)
     if version > 1 and len(surveys) <= FEW_FILES:
-        held |= {own[0] for own in lowest if len(own) >= max(0.5 / share, 2)}
+        held |= {hashes[0] for hashes in lowest if len(hashes) >= max(0.5 / share, 2)}
     return [Holdout(held, hash_for(fields, version))] * len(surveys)
 
 
@@ -151,17 +151,17 @@ def _whole_documents(surveys: Sequence[Survey], share: float) -> frozenset[int]:
     held: set[int] = set()
     carried = 0.0
     for survey in surveys:
-        documents = [(own, size) for own, size in survey.lowest if size <= MOST_CHARACTERS]
+        documents = [(key, size) for key, size in survey.lowest if size <= MOST_CHARACTERS]
         several = len(survey.lowest) > 1
         by_itself = several and len(surveys) <= FEW_FILES
         due = share * survey.characters + (0 if by_itself else carried)
-        for index, (own, size) in enumerate(documents[: len(survey.lowest) - several]):
+        for index, (key, size) in enumerate(documents[: len(survey.lowest) - several]):
             if due < size / 2 and not (by_itself and index == 0):
                 break
-            held.add(own)
+            held.add(key)
             due -= size
         carried = carried if by_itself else due
-    every = {own: size for survey in surveys for own, size in survey.lowest}
+    every = {key: size for survey in surveys for key, size in survey.lowest}
     if len(every) > 1 and not held:
         held.add(min(every, key=every.__getitem__))
     return frozenset(held if len(held) < len(every) else sorted(held)[:-1])
@@ -170,9 +170,9 @@ def _whole_documents(surveys: Sequence[Survey], share: float) -> frozenset[int]:
 def _by_tail(surveys: Sequence[Survey], share: float) -> list[Holdout]:
     """Holds out the end of the whole corpus."""
     sizes = [survey.characters for survey in surveys]
-    kept = max(int(sum(sizes) * (1 - share)), sum(sizes) - MOST_CHARACTERS, 1)
+    training_size = max(int(sum(sizes) * (1 - share)), sum(sizes) - MOST_CHARACTERS, 1)
     return [
-        Holdout(after=None if end <= kept else max(kept - (end - size), 0))
+        Holdout(after=None if end <= training_size else max(training_size - (end - size), 0))
         for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
     ]
 
@@ -200,11 +200,11 @@ def read_splits(
         distinct = sorted(set(spelled))
         drawn = _lowest_share(distinct, len(distinct), data.holdout)
         hashes = list(map(source_hash, texts)) if version > 1 else spelled
-        held = {own for own, first in zip(hashes, spelled, strict=True) if first in drawn}
+        held = {key for key, first in zip(hashes, spelled, strict=True) if first in drawn}
         if held.issuperset(hashes):
             raise _too_little("distinct source")
-        train = [example for example, own in zip(every, hashes, strict=True) if own not in held]
-        valid = [example for example, own in zip(every, hashes, strict=True) if own in held]
+        train = [example for example, key in zip(every, hashes, strict=True) if key not in held]
+        valid = [example for example, key in zip(every, hashes, strict=True) if key in held]
     log.info(
         "%s examples to train on, and %s to validate on.", f"{len(train):,}", f"{len(valid):,}"
     )

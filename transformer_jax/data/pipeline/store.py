@@ -87,7 +87,9 @@ class FileStore:
         for shard, start, stop in np.stack([shards, starts, starts + lengths], axis=1).tolist():
             while start < stop:  # A span may run on into the next shard.
                 base, end = self._edges[shard], min(stop, self._edges[shard + 1])
-                first, last = ((place - base) * self._dtype.itemsize for place in (start, end))
+                first, last = (
+                    (position - base) * self._dtype.itemsize for position in (start, end)
+                )
                 spans.append((self._folder.fs_path(f"{self._names[shard]}.tokens"), first, last))
                 shard, start = shard + 1, end
         try:

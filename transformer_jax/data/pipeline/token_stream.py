@@ -13,10 +13,10 @@ from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.io.files import digest
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
-PIECE_CHARACTERS = 2**16
-LONG_TEXT = 4 * PIECE_CHARACTERS
+CHUNK_CHARACTERS = 2**16
+LONG_TEXT = 4 * CHUNK_CHARACTERS
 """A longer text is tokenised in pieces, as a tokenizer needs many bytes for each character."""
-PIECES_AT_ONCE = 8
+CHUNKS_AT_ONCE = 8
 LAST_BOUNDARY = regex.compile(r"(?r)(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
 """Finds the last position that no token spans: between two words, or at the start of a line."""
 
@@ -58,13 +58,13 @@ class RecordEncoder:
         return Encoded(np.frombuffer(tokens, dtype), np.diff(ends).reshape(len(records), -1))
 
 
-def pieces(texts: Iterable[str]) -> Iterator[str]:
+def chunks(texts: Iterable[str]) -> Iterator[str]:
     """The joined texts, cut again into pieces of a bounded size, between tokens where possible."""
     rest = ""
     for text in texts:
         text, start = rest + text, 0
-        while len(text) - start > PIECE_CHARACTERS:
-            limit = start + PIECE_CHARACTERS
+        while len(text) - start > CHUNK_CHARACTERS:
+            limit = start + CHUNK_CHARACTERS
             boundary = LAST_BOUNDARY.search(text, start + 1, limit)
             stop = boundary.start() if boundary else limit
             yield text[start:stop]
@@ -80,12 +80,12 @@ def encode_document(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list
     Many tokenizers add a space at the start of a text. So a later piece is encoded after a lead-in,
     whose ids are then dropped.
     """
-    numbered = enumerate(pieces(texts))
-    while group := list(itertools.islice(numbered, PIECES_AT_ONCE)):
-        lead_ins = ["" if i == 0 else "a" if piece[0] == " " else "\n" for i, piece in group]
-        joined = (lead_in + piece for lead_in, (_, piece) in zip(lead_ins, group, strict=True))
-        for (_, piece), dropped, ids in zip(
+    numbered = enumerate(chunks(texts))
+    while group := list(itertools.islice(numbered, CHUNKS_AT_ONCE)):
+        lead_ins = ["" if i == 0 else "a" if chunk[0] == " " else "\n" for i, chunk in group]
+        joined = (lead_in + chunk for lead_in, (_, chunk) in zip(lead_ins, group, strict=True))
+        for (_, chunk), dropped, ids in zip(
             group, tokenizer.encode_batch(lead_ins), tokenizer.encode_batch(joined), strict=True
         ):
             stayed_apart = ids[: len(dropped)] == dropped
-            yield ids[len(dropped) :] if stayed_apart else tokenizer.encode(piece)
+            yield ids[len(dropped) :] if stayed_apart else tokenizer.encode(chunk)

@@ -50,12 +50,12 @@ def learn_subwords(
     taken = len(RESERVED) + len(alphabet)
     size = size or min(32_000, taken + round(2 * math.sqrt(corpus_characters)))
 
-    common, known = words.most_common(), set(alphabet)
+    common, covered = words.most_common(), set(alphabet)
     totals = itertools.accumulate(len(word) for word, _ in common)
     chosen = {
         word: count
         for (word, count), total in zip(common, totals, strict=True)
-        if total <= WORD_BUDGET and known.issuperset(word)
+        if total <= WORD_BUDGET and covered.issuperset(word)
     }
     return describe(alphabet, learn_merges(chosen, size - taken), prefix_space=prefix_space)
 
@@ -64,7 +64,7 @@ def _alphabet(letters: Counter[str], size: int | None) -> list[str]:
     return sorted(letter for letter, _ in letters.most_common((size or 32_000) - len(RESERVED)))
 
 
-def learn_merges(counts: dict[str, int], pieces: int) -> list[Pair]:
+def learn_merges(counts: dict[str, int], max_tokens: int) -> list[Pair]:
     """Joins the commonest neighbours, again and again, while any pair occurs twice."""
     words, weights = [list(word) for word in counts], list(counts.values())
     frequency: dict[Pair, int] = defaultdict(int)
@@ -78,7 +78,7 @@ def learn_merges(counts: dict[str, int], pieces: int) -> list[Pair]:
 
     merges: dict[Pair, None] = {}
     made: set[str] = set()
-    while queue and len(made) < pieces:
+    while queue and len(made) < max_tokens:
         negative, best = heapq.heappop(queue)
         if -negative != frequency[best]:  # An outdated entry: a current one is in the queue too.
             continue
@@ -103,17 +103,17 @@ def learn_merges(counts: dict[str, int], pieces: int) -> list[Pair]:
 
 def _joined(word: list[str], pair: Pair) -> list[str]:
     result: list[str] = []
-    for piece in word:
-        if piece == pair[1] and result and result[-1] == pair[0]:
-            result[-1] += piece
+    for token in word:
+        if token == pair[1] and result and result[-1] == pair[0]:
+            result[-1] += token
         else:
-            result.append(piece)
+            result.append(token)
     return result
 
 
 def describe(alphabet: Sequence[str], merges: Sequence[Pair], *, prefix_space: bool) -> str:
     """The text of a `tokenizer.json`."""
-    pieces = dict.fromkeys([*RESERVED, *alphabet, *map("".join, merges)])
+    vocabulary = dict.fromkeys([*RESERVED, *alphabet, *map("".join, merges)])
     decoders: list[dict[str, object]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix_space:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
@@ -128,7 +128,7 @@ def describe(alphabet: Sequence[str], merges: Sequence[Pair], *, prefix_space: b
         "model": {
             "type": "BPE",
             "byte_fallback": True,
-            "vocab": {piece: index for index, piece in enumerate(pieces)},
+            "vocab": {token: index for index, token in enumerate(vocabulary)},
             "merges": merges,
         },
     }

@@ -19,10 +19,10 @@ def _fold(character: str) -> str:
 @functools.lru_cache(maxsize=2**17)
 def _surface(tokenizer: Tokenizer, token: int) -> str | None:
     """A token's folded text, or None for an unknown word or a part of a character."""
-    piece = tokenizer.decode([token])
-    if token in tokenizer.special.values() or "\ufffd" in piece:
+    surface = tokenizer.decode([token])
+    if token in tokenizer.special.values() or "\ufffd" in surface:
         return None
-    return "".join(map(_fold, piece.removeprefix("##") or piece))
+    return "".join(map(_fold, surface.removeprefix("##") or surface))
 
 
 def token_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Span]:
@@ -38,16 +38,22 @@ def token_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Spa
         return start, end
 
     spans: list[Span] = []
-    place = unread = 0
+    position = unread = 0
     for token in ids:
-        piece = _surface(tokenizer, token)
-        found = folded.find(piece, place, place + len(piece) + 200 * unread) if piece else place
-        if unread and piece and found == place:  # The gap is rarely empty, so look further first.
-            further = folded.find(piece, place + 1, place + len(piece) + 1)
+        surface = _surface(tokenizer, token)
+        found = (
+            folded.find(surface, position, position + len(surface) + 200 * unread)
+            if surface
+            else position
+        )
+        if (
+            unread and surface and found == position
+        ):  # The gap is rarely empty, so look further first.
+            further = folded.find(surface, position + 1, position + len(surface) + 1)
             found = max(found, further)
-        if piece is None or found < 0 or (unread and not piece):
+        if surface is None or found < 0 or (unread and not surface):
             unread += 1
             continue
-        spans += [span(place, found)] * unread + [span(found, found + len(piece))]
-        place, unread = found + len(piece), 0
-    return spans + [span(place, len(folded))] * unread
+        spans += [span(position, found)] * unread + [span(found, found + len(surface))]
+        position, unread = found + len(surface), 0
+    return spans + [span(position, len(folded))] * unread

@@ -22,11 +22,13 @@ def spell(tokenizer: Tokenizer, ids: Sequence[int]) -> Spelled:
     spelled, before, first = Spelled([], []), 0, 0
     for stop in range(1, len(ids) + 1):
         # After the label before it, since some tokenizers drop a space at the start of a text.
-        known, both = tokenizer.decode(ids[before:first]), tokenizer.decode(ids[before:stop])
+        prefix, both = tokenizer.decode(ids[before:first]), tokenizer.decode(ids[before:stop])
         goes_on = stop < len(ids) and ids[stop] not in special and stop - first < 8
         if both.endswith("\ufffd") and goes_on:
             continue
-        label = both[len(known) :] if both.startswith(known) else tokenizer.decode(ids[first:stop])
+        label = (
+            both[len(prefix) :] if both.startswith(prefix) else tokenizer.decode(ids[first:stop])
+        )
         spelled.labels.append(special.get(ids[first], label))
         spelled.firsts.append(first)
         before, first = first, stop

@@ -142,8 +142,8 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens. A model may have more ids than there are tokens."""
-        known = [int(i) for i in ids if i < self.size]
-        text = str(self._engine.decode(known, skip_special_tokens=True))
+        in_vocabulary = [int(i) for i in ids if i < self.size]
+        text = str(self._engine.decode(in_vocabulary, skip_special_tokens=True))
         if self.tidies:
             text = text.replace(" ' ", "'")
             for ending in JOINED:

@@ -14,9 +14,9 @@ NAMES = (
 )
 
 
-def read(place: str) -> tuple[str, dict[str, Any]]:
+def read(source: str) -> tuple[str, dict[str, Any]]:
     """The text of a `tokenizer.json`, and the settings that go with it."""
-    folder = Folder(hub.fetch(place, NAMES) if hub.is_name(place) else place)
+    folder = Folder(hub.fetch(source, NAMES) if hub.is_name(source) else source)
     if folder.fs.isfile(folder.path):
         return folder.fs.cat_file(folder.path).decode("utf-8-sig"), {}
     settings = _settings(folder)
@@ -30,7 +30,7 @@ def read(place: str) -> tuple[str, dict[str, Any]]:
         spec = _byte_pairs(folder, settings)
     else:
         raise UserError(
-            f"There is no tokenizer at {place}. It needs a tokenizer.json, a vocab.txt, or a "
+            f"There is no tokenizer at {source}. It needs a tokenizer.json, a vocab.txt, or a "
             "vocab.json with merges.txt. transformers' save_pretrained writes the first."
         )
     for content, token in folder.read_json("added_tokens.json", {}).items():
@@ -57,7 +57,7 @@ def _lines(folder: Folder, name: str) -> list[str]:
 
 
 def _word_pieces(folder: Folder, settings: dict[str, Any]) -> dict[str, Any]:
-    vocabulary = {piece: index for index, piece in enumerate(_lines(folder, "vocab.txt"))}
+    vocabulary = {token: index for index, token in enumerate(_lines(folder, "vocab.txt"))}
     roles = ("pad", "unk", "cls", "sep", "mask")
     names = {role: settings.get(f"{role}_token") or f"[{role.upper()}]" for role in roles}
     return {
@@ -89,7 +89,7 @@ def _word_pieces(folder: Folder, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _residues(folder: Folder) -> dict[str, Any]:
     """ESM's tokenizer: a token for each letter, in either case."""
-    vocabulary = {piece.strip(): index for index, piece in enumerate(_lines(folder, "vocab.txt"))}
+    vocabulary = {token.strip(): index for index, token in enumerate(_lines(folder, "vocab.txt"))}
     ends = {"cls": ["<cls>", vocabulary["<cls>"]], "sep": ["<eos>", vocabulary["<eos>"]]}
     capitals = [
         {"type": "Replace", "pattern": {"String": letter.lower()}, "content": letter}
