@@ -33,14 +33,15 @@ def test_a_moved_run_predicts_without_its_data(tmp_path, pairs_file, monkeypatch
 
 
 def test_early_stopping_keeps_the_best_and_the_last_two(tmp_path, pairs_file, monkeypatch):
-    real, seen = evaluation.Evaluator.__call__, []
+    real, seen = evaluation.Evaluator.sums, []
 
     def worse_after_two(self, weights, batches):
-        seen.append(real(self, weights, batches)[0])
-        return [5, 3, 4, 4][len(seen) - 1], 1
+        total, weight, _ = real(self, weights, batches)
+        seen.append(total / weight)
+        return [5, 3, 4, 4][len(seen) - 1], 1, {}
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation.Evaluator, "__call__", worse_after_two)
+        patch.setattr(evaluation.Evaluator, "sums", worse_after_two)
         changes = {"train.eval_every": 2, "train.patience": 2, "train.checkpoint_every": 1}
         run = tiny.train("translation", tmp_path, pairs_file, changes)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["4", "7", "8"]

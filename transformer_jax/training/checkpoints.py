@@ -51,10 +51,12 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     stale: int = 0
-    """Validations since the best."""
+    """The number of validations since the best one."""
     total: float = 0.0
     weight: float = 0.0
     """The loss summed since the last logged row, and its weight."""
+    task_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The task's `Loss.metrics`, summed over the same steps."""
 
 
 def by_name(tree: Any) -> dict[str, Any]:
@@ -287,7 +289,7 @@ def read_best(folder: RunFolder, read: Callable[[Checkpoint], T]) -> T:
     if not (steps := saved_steps(folder)):
         raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
     intact = {checkpoint.step: checkpoint.progress for checkpoint in readable(folder)}
-    # A newer checkpoint without a record may have been the best, so its loss is reported too.
+    # A newer checkpoint without a record may have been the best, so its damage is reported too.
     unknown = [step for step in steps if step > max(intact, default=0)]
     best = [progress.best_step or step for step, progress in intact.items()]
     return _first_intact(folder, list(dict.fromkeys([*unknown, *best, *steps])), read)

@@ -11,6 +11,7 @@ from transformer_jax import sharding
 from transformer_jax.data.pipeline.batches import Batches, peek, stream
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
+from transformer_jax.training.metrics import add_sums
 from transformer_jax.training.step import over_microbatches
 
 MICROBATCH_TOKENS = 16_384
@@ -55,7 +56,13 @@ class Evaluator:
 
     def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
+        total, weight, _ = self.sums(weights, batches)
+        return total / (weight or 1), weight
+
+    def sums(self, weights: Weights, batches: Batches) -> tuple[float, float, dict[str, float]]:
+        """The loss, its weight and the task's metrics, each summed over one epoch."""
         total = weight = 0.0
+        task_metrics: dict[str, float] = {}
         rows, largest = peek(batches)
         rows = math.ceil(rows / sharding.shards(self._mesh, "batch"))
         rows_at_once = max(MICROBATCH_TOKENS // self._task.work(largest).tokens, 1)
@@ -63,4 +70,5 @@ class Evaluator:
         for batch in feed(batches, 0, batches.per_epoch, self._mesh, microbatches):
             loss = jax.device_get(self._loss(weights, batch, microbatches))
             total, weight = total + float(loss.total), weight + float(loss.weight)
-        return total / (weight or 1), weight
+            task_metrics = add_sums(task_metrics, loss.metrics)
+        return total, weight, task_metrics

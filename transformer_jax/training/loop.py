@@ -21,7 +21,7 @@ from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.evaluation import Evaluator, feed
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.meter import Meter
-from transformer_jax.training.metrics import MetricsLog, Row
+from transformer_jax.training.metrics import MetricsLog, Row, add_sums, task_columns
 from transformer_jax.training.progress import ProgressBar
 from transformer_jax.training.run_folder import EVENTS, RunFolder
 from transformer_jax.training.saver import Saver
@@ -88,7 +88,7 @@ class Loop:
         else:
             self.state = self.trainer.initial_state(pretrained)
         if self.trainer.steps > self.progress.steps:
-            self.progress.stale = 0  # A longer run gets its patience back.
+            self.progress.stale = 0  # Making a run longer resets early stopping.
         self.progress.steps = self.trainer.steps
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
@@ -155,6 +155,9 @@ class Loop:
                 self._diverged(step)
             self.progress.total += float(self.last.total)
             self.progress.weight += float(self.last.weight)
+            self.progress.task_metrics = add_sums(
+                self.progress.task_metrics, self.last.task_metrics
+            )
             self.meter.count(int(self.last.tokens), flops_per_token)
             if self.outputs:
                 self.outputs[1].advance(step)
@@ -167,22 +170,24 @@ class Loop:
         row |= self.meter.read() | {"learning_rate": float(self.last.learning_rate)}
         if math.isfinite(self.last.gradient_norm):  # In float16 it overflows now and then.
             row["gradient_norm"] = float(self.last.gradient_norm)
-        progress.total = progress.weight = 0.0
+        row |= task_columns(progress.task_metrics, progress.weight)
+        progress.total, progress.weight, progress.task_metrics = 0.0, 0.0, {}
         with self.meter.paused():
             if validate:
-                row["valid_loss"] = self._validate()
+                row |= self._validate()
             self.saver.check()
             for output in self.outputs or ():
                 output.add(row)
 
-    def _validate(self) -> float:
-        loss, progress = self.evaluator(self.state.eval_weights, self.valid)[0], self.progress
+    def _validate(self) -> Row:
+        total, weight, task_metrics = self.evaluator.sums(self.state.eval_weights, self.valid)
+        loss, progress = total / (weight or 1), self.progress
         if not math.isfinite(loss):
             self._diverged(progress.step)
         progress.stale += 1
         if progress.best_loss is None or loss < progress.best_loss:
             progress.best_step, progress.best_loss, progress.stale = progress.step, loss, 0
-        return loss
+        return {"valid_loss": loss, **task_columns(task_metrics, weight, "valid_")}
 
     def _save(self) -> None:
         self._read_results()

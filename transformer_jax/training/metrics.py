@@ -3,18 +3,25 @@
 import contextlib
 import json
 import logging
+import math
 import struct
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from transformer_jax.errors import UserError
 from transformer_jax.training.run_folder import EVENTS, METRICS, RunFolder
 from transformer_jax.utils.storage import Folder, StorageError, writing
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+TRAINER_COLUMNS = {
+    *("step", "loss", "learning_rate", "gradient_norm"),
+    *("tokens_per_second", "flops_per_second", "data_wait", "utilisation"),
+}
 UPLOAD_SECONDS = 60
-"""A bucket's files cannot grow, so they are written anew: this often, and at each checkpoint."""
+"""A bucket cannot append to a file, so the log is uploaded this often, and at each checkpoint."""
 
 
 def read_rows(folder: Folder) -> list[Row]:
@@ -24,6 +31,19 @@ def read_rows(folder: Folder) -> list[Row]:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+def add_sums(sums: Mapping[str, float], more: Mapping[str, Any]) -> dict[str, float]:
+    """Adds a batch's `Loss.metrics` to the running sums."""
+    return {**sums, **{name: sums.get(name, 0.0) + float(x) for name, x in more.items()}}
+
+
+def task_columns(sums: Mapping[str, float], weight: float, prefix: str = "") -> Row:
+    """A task's summed metrics per unit of weight. JSON has no NaN, so one is left out."""
+    for name in sums:
+        if name in TRAINER_COLUMNS or name.startswith("valid_"):
+            raise UserError(f"The trainer logs {name} itself. Rename that entry of Loss.metrics.")
+    return {prefix + name: x / (weight or 1) for name, x in sums.items() if math.isfinite(x)}
 
 
 def _event(row: Row | None) -> bytes:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,33 +24,43 @@ SCALE_PATIENCE = 500
 
 
 class TrainState(NamedTuple):
+    """The arrays that a step updates. The field names are the keys in a checkpoint."""
+
     step: Int[Array, ""]
     weights: Weights
     average: Weights | None
+    """The exponential moving average (EMA) of the weights, if `train.average` asks for one."""
     optimizer: Any
     loss_scale: Float[Array, ""]
     calm_steps: Int[Array, ""]
+    """The number of float16 steps since the loss scale last changed."""
 
     @property
     def eval_weights(self) -> Weights:
-        """The weights that are validated and loaded."""
+        """The weights that are validated and loaded: the EMA if there is one."""
         return self.weights if self.average is None else self.average
 
 
 class StepMetrics(NamedTuple):
+    """What one step reports to the host."""
+
     total: Float[Array, ""]
+    """The loss, summed over the batch."""
     weight: Float[Array, ""]
+    """The number of tokens or examples in that sum."""
     tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
     sound: Bool[Array, ""]
     """False once the run has diverged."""
+    task_metrics: Mapping[str, Float[Array, ""]]
+    """The task's `Loss.metrics`, summed over the batch."""
 
 
 def over_microbatches(
     function: Callable[[Batch, Array], Any], batch: Batch, microbatches: int
 ) -> Any:
-    """The sum of a function over pieces of a batch, with one piece's memory."""
+    """Sums `function(microbatch, index)` over a batch, in the memory of one microbatch."""
     if microbatches == 1:
         return function(batch, jnp.int32(0))
 
@@ -59,7 +69,7 @@ def over_microbatches(
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
     def of_microbatch(index: Array) -> Any:
-        # A piece takes every n-th row, so each device keeps the rows that it has.
+        # A microbatch takes every n-th row, so no row has to move to another device.
         rows = jax.tree.map(lambda x: x.reshape(-1, microbatches, *x.shape[1:])[:, index], batch)
         return function(jax.tree.map(lambda x: sharding.constrain(x, "batch"), rows), index)
 
@@ -70,7 +80,7 @@ def over_microbatches(
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """The pure functions of a run, and the places of their arrays on the mesh."""
+    """The pure functions of a run, and the shardings of their arrays."""
 
     task: Task
     blueprint: Blueprint
@@ -89,11 +99,11 @@ class Trainer:
     def compiler_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if self.deterministic else {}
         if self.compute.backend == "gpu":
-            # cuBLAS is as fast on products this large, and spares minutes of autotuning.
+            # cuBLAS is as fast on matmuls this large, and saves minutes of autotuning.
             options["xla_gpu_enable_triton_gemm"] = False
-            # Joining products that share an operand costs copies, and gains nothing at this size.
+            # Merging matmuls that share an operand costs copies, and gains nothing at this size.
             options["xla_gpu_dot_merger_threshold_mb"] = 0
-        elif self.compute.arithmetic:  # XLA would skip the roundings that are to be rehearsed.
+        elif self.compute.arithmetic:  # XLA would skip the roundings that imitate a GPU.
             options["xla_allow_excess_precision"] = False
         return options
 
@@ -103,7 +113,7 @@ class Trainer:
 
     @functools.cached_property
     def trained(self) -> list[str]:
-        """The weights that have gradients and optimizer state."""
+        """The names of the weights that are not frozen, and so have gradients and optimizer state."""
         names = list(self.blueprint.shapes)
         frozen = self.config.frozen(names)
         if any(".lora_" in name for name in names):
@@ -119,7 +129,10 @@ class Trainer:
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        """The state's shapes. Whatever belongs to a weight is sharded like that weight."""
+        """The state's shapes and shardings.
+
+        A weight's EMA and optimizer state share its sharding.
+        """
         weights = self.blueprint.sharded_shapes(self.mesh)
 
         def with_sharding(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -142,7 +155,7 @@ class Trainer:
         return TrainState(zero, weights, ema, optimizer, jnp.float32(1), zero)
 
     def initial_state(self, pretrained: Weights | None = None) -> TrainState:
-        """It takes over the memory of the given weights."""
+        """The state at step 0. `pretrained` replaces random weights, and its memory is donated."""
 
         def create(seed: Array, pretrained: Weights) -> TrainState:
             return self._state_for(self.blueprint.initial(seed) | pretrained)
@@ -152,7 +165,7 @@ class Trainer:
 
     @functools.cached_property
     def train_step(self) -> Any:
-        """(state, batch) -> (state, result), compiled once for each shape of batch."""
+        """The jitted `(state, batch) -> (state, metrics)`. It donates the state's memory."""
         return jax.jit(
             sharding.on_mesh(self.mesh, self._train_step),
             out_shardings=(self.shardings, sharding.sharding(self.mesh)),
@@ -188,24 +201,34 @@ class Trainer:
             sound = new.loss_scale > 2**-24
         learning_rate = make_schedule(self.optimizer_config, self.steps)(state.step)
         sound &= jnp.isfinite(loss.total)
-        result = StepMetrics(
-            loss.total, loss.weight, self.task.tokens(batch), norm, learning_rate, sound
+        metrics = StepMetrics(
+            loss.total,
+            loss.weight,
+            self.task.tokens(batch),
+            norm,
+            learning_rate,
+            sound,
+            loss.metrics,
         )
-        return new._replace(step=state.step + 1), result
+        return new._replace(step=state.step + 1), metrics
 
     def _update(self, state: TrainState, gradients: Weights) -> TrainState:
         trained = self._trained(state.weights)
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
         weights, ema = state.weights | optax.apply_updates(trained, updates), state.average
         if ema is not None:
-            # Early on the window is short, so the random start is soon forgotten.
+            # The decay starts low, so that the EMA soon forgets the random initial weights.
             decay = jnp.minimum(self.config.average, state.step / (state.step + 9))
             ema = optax.incremental_update(weights, ema, 1 - decay)
         return state._replace(weights=weights, average=ema, optimizer=optimizer)
 
 
 def _rescaled(old: TrainState, new: TrainState, overflowed: Array) -> TrainState:
-    """An overflow undoes the update and halves the scale. A long calm doubles it."""
+    """Dynamic loss scaling for float16.
+
+    An overflow undoes the update and halves the scale, and SCALE_PATIENCE steps without one double
+    it.
+    """
     state = jax.tree.map(lambda a, b: jnp.where(overflowed, a, b), old, new)
     calm_steps = jnp.where(overflowed, 0, old.calm_steps + 1)
     factor = jnp.where(overflowed, 0.5, jnp.where(calm_steps == SCALE_PATIENCE, 2.0, 1.0))
