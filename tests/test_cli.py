@@ -1,5 +1,6 @@
 import io
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -194,7 +195,9 @@ print(*tour.run(sys.argv[1], steps=10), sep="\\n")
 
 
 def test_the_demo_runs_and_contacts_nothing(tmp_path):
-    out, _ = tiny.finish(tiny.start("-c", NO_SOCKETS, tmp_path))
+    # Its models are large enough to spend their time running, and not compiling.
+    optimised = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("level=0", "level=2")}
+    out, _ = tiny.finish(tiny.start("-c", NO_SOCKETS, tmp_path, env=optimised))
     assert "socket" not in out
     assert "unseen synthetic sentences" in out
     assert all(

@@ -113,7 +113,7 @@ class Trainer:
 
     @functools.cached_property
     def trained(self) -> list[str]:
-        """The names of the weights that are not frozen, and so have gradients and optimizer state."""
+        """The names of the weights that have gradients and optimizer state."""
         names = list(self.blueprint.shapes)
         frozen = self.config.frozen(names)
         if any(".lora_" in name for name in names):
