@@ -8,7 +8,7 @@ from tests import tiny
 from transformer_jax.hardware.compute import Compute
 
 run = jax.jit(lambda model, *inputs: model(*inputs))
-step = jax.jit(lambda model, tokens, cache: model.step(tokens, cache))
+extend = jax.jit(lambda model, *inputs: model.extend(*inputs))
 SMALL = {"window": 3, "global_tokens": 2, "compression": 3, "kv_heads": 2}
 
 
@@ -28,16 +28,16 @@ def by_hand(query, key, value, mask):
         ("compressed,window", "rotary"),
     ],
 )
-def test_the_cache_equals_the_full_pass_with_prompts_padded_on_either_side(attention, positions):
-    model, ids = tiny.model(attention=attention, positions=positions, **SMALL), tiny.ids(3, 14)
-    real = np.array([[1] * 7, [1] + [0] * 6, [0] * 3 + [1] * 4])
-    prompts, counts = np.zeros((3, 7), np.int32), real.sum(axis=1)
-    prompts[real == 1] = np.concatenate([row[:n] for row, n in zip(ids, counts, strict=True)])
-    logits, cache = jax.jit(lambda m: m.prefill(prompts, real, 7))(model)
-    expected, rows = run(model, ids), np.arange(3)
-    for made in range(7):
-        np.testing.assert_allclose(logits, expected[rows, counts + made - 1], atol=2e-4)
-        logits, cache = step(model, ids[rows, counts + made], cache)
+def test_the_cache_equals_the_full_pass_with_a_length_for_each_row(attention, positions):
+    model, ids = tiny.model(attention=attention, positions=positions, **SMALL), tiny.ids(3, 21)
+    expected, cache = run(model, ids), model.empty_cache(3, 1, 16)
+    for counts in np.array([[7, 1, 4], [0, 7, 1], [1, 1, 1], [6, 5, 7]]):
+        columns = np.asarray(cache.lengths)[:, None] + np.arange(7)
+        hidden, cache = extend(model, np.take_along_axis(ids, columns, 1), counts, cache)
+        real, rows = np.arange(7) < counts[:, None], np.arange(3)[:, None]
+        np.testing.assert_allclose(
+            model.logits(hidden)[real], expected[rows, columns][real], atol=2e-4
+        )
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_the_cache_equals_the_full_pass_with_prompts_padded_on_either_side(atten
 )
 def test_a_cache_has_the_mechanisms_own_size(attention, shape):
     model = tiny.model(attention=attention, **SMALL)
-    _, cache = jax.eval_shape(lambda m: m.prefill(tiny.ids(1, 10), None, 20), model)
-    assert jax.tree.leaves(cache.layers[0])[0].shape == (1, 2, *shape)
+    cache = jax.eval_shape(lambda: model.empty_cache(1, 1, 30))
+    assert jax.tree.leaves(cache.layers[0])[0].shape == (1, 1, 2, *shape)
 
 
 def test_a_registered_function_takes_the_place_of_full_attention():

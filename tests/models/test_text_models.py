@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.hardware.compute import Compute
+from transformer_jax.layers import auxiliary
 
 POSITIONS = ["none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"]
 VARIANTS = [
@@ -14,7 +17,15 @@ VARIANTS = [
     {"positions": "rotary", "kv_heads": 2, "qk_norm": True, "gated": True, "head_size": 6},
 ]
 run = jax.jit(lambda model, *inputs, **options: model(*inputs, **options))
-step = jax.jit(lambda model, tokens, cache: model.step(tokens, cache))
+extend = jax.jit(lambda model, *inputs: model.extend(*inputs))
+
+
+def logits_in_chunks(model, ids, cuts, sources=()):
+    cache, found = dataclasses.replace(model.empty_cache(2, 1, 8), sources=sources), []
+    for chunk in np.split(ids, cuts, axis=1):
+        hidden, cache = extend(model, chunk, np.full(2, chunk.shape[1]), cache)
+        found.append(hidden)
+    return model.logits(np.hstack(found))
 
 
 @pytest.mark.parametrize("cross", [False, True])
@@ -35,24 +46,16 @@ def test_every_output_of_an_encoder_has_a_gradient_to_every_input():
 @pytest.mark.parametrize("settings", VARIANTS)
 def test_a_language_models_cache_equals_the_full_pass(settings):
     model, ids = tiny.model(**settings), tiny.ids(2, 8)
-    logits, cache = jax.jit(lambda m: m.prefill(ids[:, :3], None, 5))(model)
-    found = [logits]
-    for place in range(3, 8):
-        logits, cache = step(model, ids[:, place], cache)
-        found.append(logits)
-    np.testing.assert_allclose(np.stack(found, 1), run(model, ids)[:, 2:], atol=1e-4)
+    np.testing.assert_allclose(logits_in_chunks(model, ids, [3, 4, 7]), run(model, ids), atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", VARIANTS)
 def test_an_encoder_decoders_cache_equals_the_full_pass(settings):
     model, source, ids = tiny.model(tj.EncoderDecoder, **settings), tiny.ids(2, 4), tiny.ids(2, 5)
     ids[:, 0], real = 1, np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
-    logits, cache = jax.jit(lambda m: m.prefill(source, real, 4, start=1))(model)
-    found = [logits]
-    for place in range(1, 5):
-        logits, cache = step(model, ids[:, place], cache)
-        found.append(logits)
-    np.testing.assert_allclose(np.stack(found, 1), run(model, source, ids, real), atol=1e-4)
+    sources = jax.jit(lambda model: model.read_source(source, real > 0))(model)
+    found = logits_in_chunks(model, ids, [1, 2, 3, 4], sources)
+    np.testing.assert_allclose(found, run(model, source, ids, real), atol=1e-4)
 
 
 @pytest.mark.parametrize("positions", POSITIONS)
@@ -106,3 +109,24 @@ def test_an_id_out_of_range_is_an_error_or_when_traced_nan(wrong):
     with pytest.raises(tj.UserError, match=f"id {wrong} is out of range"):
         model(ids)
     assert np.isnan(run(model, ids)[0, 1]).all()
+
+
+class Balanced(tj.FeedForward):
+    def __call__(self, x):
+        return super().__call__(x), {"balance": self.up.kernel[...].sum()}
+
+
+@pytest.mark.parametrize("how", [{}, {"scan": True, "remat": True}, {"remat": "feed_forward"}])
+def test_a_stack_reports_the_sum_of_its_blocks_auxiliary_losses(how):
+    model = tiny.model(compute=Compute(**how))
+    for block in model.decoder.blocks:
+        block.feed_forward = Balanced(16, 8, rngs=tj.Rngs(0))
+
+    def balance(model):
+        with auxiliary.collect() as losses:
+            model(tiny.ids(1, 4))
+        return losses["balance"]
+
+    value, gradient = jax.jit(jax.value_and_grad(balance))(model)
+    assert value == pytest.approx(2 * np.sum(block.feed_forward.up.kernel[...]).item(), abs=1e-4)
+    np.testing.assert_array_equal(gradient.decoder.blocks[0].feed_forward.up.kernel[...], 1)

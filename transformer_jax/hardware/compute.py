@@ -37,14 +37,46 @@ class Platform(NamedTuple):
     inference_tokens: int
     """The tokens in one device's batch when an encoder predicts."""
     decode_rows: int
-    """The most inputs in one device's batch when a model generates."""
+    """The most sequences, beams included, that one device generates at one time."""
+    free_rows: int
+    """A step with this many rows takes about as long as reading the weights, or as one row."""
+    cache_bytes: int
+    """The most that one device's key/value caches take, if there are several."""
+    prefill_tokens: tuple[int, ...]
+    """The lengths of the chunks in which prompts are read, and last, the tokens in one call."""
+    streamed_steps: int
+    """The steps between two deliveries of tokens to a listener."""
 
 
-_HIGHEST = jax.lax.Precision.HIGHEST
+_ACCELERATOR: dict[str, Any] = {
+    "narrow_activations": True,
+    "float32_precision": jax.lax.Precision.HIGHEST,
+    "vocabulary_multiple": 128,
+    "sparse_blocks": 32,
+    "inference_tokens": 16_384,
+    "decode_rows": 256,
+    "free_rows": 128,
+    "cache_bytes": 2**32,
+    "prefill_tokens": (32, 128, 512, 2048),
+    "streamed_steps": 4,
+}
 PLATFORMS = {
-    "cpu": Platform(False, None, (), 1, 2**25, None, 1024, 32),
-    "gpu": Platform(True, _HIGHEST, ("cudnn_packed", "cudnn"), 128, 2**29, 32, 16_384, 256),
-    "tpu": Platform(True, _HIGHEST, ("splash",), 128, 2**28, 32, 16_384, 256),
+    "cpu": Platform(
+        narrow_activations=False,
+        float32_precision=None,
+        fused_attention=(),
+        vocabulary_multiple=1,
+        max_logits=2**25,
+        sparse_blocks=None,
+        inference_tokens=1024,
+        decode_rows=128,
+        free_rows=8,
+        cache_bytes=2**30,
+        prefill_tokens=(16, 64, 128, 256),
+        streamed_steps=1,
+    ),
+    "gpu": Platform(fused_attention=("cudnn_packed", "cudnn"), max_logits=2**29, **_ACCELERATOR),
+    "tpu": Platform(fused_attention=("splash",), max_logits=2**28, **_ACCELERATOR),
 }
 
 

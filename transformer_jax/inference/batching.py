@@ -15,7 +15,7 @@ Input = Mapping[str, Any]
 
 
 def power_of_two(least: int, floor: int = 1) -> int:
-    return max(floor, 1 << (least - 1).bit_length())
+    return max(floor, 1 << max(int(least) - 1, 0).bit_length())
 
 
 def in_batches(

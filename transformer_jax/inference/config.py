@@ -1,16 +1,11 @@
 """How text is generated."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import UserError
 from transformer_jax.utils.settings import Count, NonNegative, Positive, Settings, Share, Whole
-
-Step = Callable[[Int[Array, "rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
-"""Takes each row's newest token and the cache; gives the next token's logits and the new cache."""
 
 
 class DecodeConfig(Settings):
@@ -18,6 +13,8 @@ class DecodeConfig(Settings):
 
     beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
     """Above 1, beam search."""
+    n_best: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
+    """Above 1, also gives `alternatives`: the best beams, or that many samples."""
     length_penalty: float = 1.0
     """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
     early_stopping: bool | Literal["never"] = "never"
@@ -75,11 +72,6 @@ class DecodeConfig(Settings):
                 "samples. Set decode.beams=1 or decode.temperature=0."
             )
         return self
-
-    @property
-    def reads_history(self) -> bool:
-        """Whether a rule looks at the tokens so far."""
-        return bool(self.no_repeat_ngram_size or self.min_length or self.repetition_penalty != 1)
 
     def updated(self, **options: Any) -> Self:
         """These defaults under a caller's options. Asking for one method turns the other off."""

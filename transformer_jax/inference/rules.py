@@ -1,79 +1,85 @@
 """What the next token may be: lengths, repetition, and forced and banned tokens."""
 
-import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.state import Method, Options, Sequences
 
-Scores = Float[Array, "rows vocabulary"]
-History = Int[Array, "rows places"]
-"""A sequence so far, with -1 where there is no token."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    config: DecodeConfig
-    prompts: History
-    """The decoder's prompts, padded on the left."""
-    limits: Int[Array, "batch"]
-    generated: Int[Array, "batch"] | None = None
-    """The tokens of the output that earlier searches made, which now end the prompts."""
-    remaining: Int[Array, "batch"] | None = None
-    """The tokens that the output may still get, where this search stops short of that."""
-
-    def select(self, rows: Int[Array, "rows"]) -> "Rules":
-        arrays = self.prompts, self.limits, self.generated, self.remaining
-        return Rules(self.config, *jax.tree.map(lambda x: x[rows], arrays))
-
-    def __call__(self, scores: Scores, tokens: Int[Array, "rows size"], made: Array) -> Scores:
-        """The next token's scores under the rules. The order is that of transformers."""
-        config, every = self.config, np.arange(scores.shape[1])
-        generated = jnp.zeros_like(self.limits) if self.generated is None else self.generated
-        remaining = self.limits if self.remaining is None else self.remaining
-        prompts, generated, remaining = (
-            jnp.repeat(x, config.beams, axis=0) for x in (self.prompts, generated, remaining)
-        )
-        in_output = generated[:, None] + made
-        history = jnp.hstack([prompts, jnp.where(jnp.arange(tokens.shape[1]) < made, tokens, -1)])
-
-        if (penalty := config.repetition_penalty) != 1:
-            penalised = jnp.where(scores < 0, scores * penalty, scores / penalty)
-            scores = jnp.where(_among(history, len(every)), penalised, scores)
-        if size := config.no_repeat_ngram_size:
-            repeats = _repeats(history, prompts.shape[1] + made, size)
-            scores = jnp.where(_among(repeats, len(every)), -jnp.inf, scores)
-        if config.min_new_tokens or config.min_length:
-            length = jnp.sum(prompts >= 0, axis=1, keepdims=True) + made
-            short = (in_output < config.min_new_tokens) | (length < config.min_length)
-            scores = jnp.where(short & np.isin(every, config.end_tokens or ()), -jnp.inf, scores)
-        if config.banned_tokens:
-            scores = jnp.where(np.isin(every, config.banned_tokens), -jnp.inf, scores)
-        if config.banned_first_tokens:
-            banned = (in_output == 0) & np.isin(every, config.banned_first_tokens)
-            scores = jnp.where(banned, -jnp.inf, scores)
-        for token, now in (
-            (config.forced_first_token, in_output == 0),
-            (config.forced_last_token, made == remaining[:, None] - 1),
-        ):
-            if token is not None:
-                scores = jnp.where(now, jnp.where(every == token, 0.0, -jnp.inf), scores)
-        return scores
+T = TypeVar("T")
+Logits = Float[Array, "slots beams vocabulary"]
 
 
-def _among(tokens: History, vocabulary: int) -> Bool[Array, "rows vocabulary"]:
-    marks = jnp.zeros((len(tokens), vocabulary), bool).at[jnp.arange(len(tokens))[:, None], tokens]
-    return marks.set(True, mode="drop", wrap_negative_indices=False)
+def under_rules(
+    choose: Callable[[Logits], T],
+    logits: Logits,
+    sequences: Sequences,
+    options: Options,
+    method: Method,
+) -> T:
+    """Calls `choose` on the logits as the rules leave them, which apply in transformers' order."""
+
+    def penalised() -> T:
+        penalty = options.repetition_penalty[:, None, None]
+        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        seen = _among(_history(sequences), logits.shape[2])
+        return choose(_constrained(jnp.where(seen, lowered, logits), sequences, options, method))
+
+    return jax.lax.cond(  # type: ignore[no-any-return]
+        jnp.any(options.repetition_penalty != 1),
+        penalised,
+        lambda: choose(_constrained(logits, sequences, options, method)),
+    )
 
 
-def _repeats(history: History, end: Array, size: int) -> History:
-    """The tokens that have followed the latest `size - 1` tokens before."""
-    padded = jnp.pad(history, ((0, 0), (size - 1, 0)), constant_values=-1)
+def is_end(tokens: Int[Array, "*shape"], method: Method) -> Bool[Array, "*shape"]:
+    return jnp.any(tokens[..., None] == np.array(method.end_tokens, np.int32), axis=-1)
+
+
+def _constrained(logits: Logits, sequences: Sequences, options: Options, method: Method) -> Logits:
+    ids, length = np.arange(logits.shape[2]), sequences.lengths[:, 0]
+    first = length == options.start
+    banned = np.isin(ids, method.banned_tokens) | (
+        (length < options.min_length)[:, None] & np.isin(ids, method.end_tokens)
+    )
+    if method.banned_first_tokens:
+        banned |= first[:, None] & np.isin(ids, method.banned_first_tokens)
+    banned = banned[:, None]
+    if size := method.no_repeat_ngram_size:
+        banned |= _among(_repeats(sequences, size), len(ids))
+
+    last = (length == options.max_length - 1) & (options.forced_last_token >= 0)
+    forced = jnp.where(first, options.forced_first_token, -1)
+    forced = jnp.where(last, options.forced_last_token, forced)[:, None, None]
+    only_forced = jnp.where(jnp.arange(len(ids)) == forced, 0.0, -jnp.inf)
+    return jnp.where(forced >= 0, only_forced, jnp.where(banned, -jnp.inf, logits))
+
+
+def _history(sequences: Sequences) -> Int[Array, "slots beams size"]:
+    """The tokens so far, and then -1."""
+    written = jnp.arange(sequences.tokens.shape[2]) < sequences.lengths[..., None]
+    return jnp.where(written, sequences.tokens, -1)
+
+
+def _among(tokens: Int[Array, "slots beams size"], vocabulary: int) -> Bool[Array, "slots beams _"]:
+    def mark(row: Array) -> Array:
+        marks = jnp.zeros(vocabulary, bool).at[row]
+        return marks.set(True, mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(jax.vmap(mark))(tokens)
+
+
+def _repeats(sequences: Sequences, size: int) -> Int[Array, "slots beams size"]:
+    """The tokens that have followed the latest `size - 1` tokens before, and -1 for the others."""
+    history = _history(sequences)
+    padded = jnp.pad(history, ((0, 0), (0, 0), (size - 1, 0)), constant_values=-1)
     same = history >= 0
     for back in range(size - 1):
-        earlier = padded[:, back : back + history.shape[1]]
-        same &= (earlier >= 0) & (earlier == padded[:, end + back, None])
+        earlier = padded[..., back : back + history.shape[2]]
+        latest = jnp.take_along_axis(padded, sequences.lengths[..., None] + back, 2, mode="clip")
+        same &= (earlier >= 0) & (earlier == latest)
     return jnp.where(same, history, -1)

@@ -1,46 +1,51 @@
 """The one block. Encoders, decoders and language models differ only in its parts."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.kv_cache import KeysValues, LayerCache
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.attention.mechanisms.full import KeysValues
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
+from transformer_jax.layers.auxiliary import AuxiliaryLosses
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
-Wanted = Int[Array, "batch places"] | None
-"""The only places of each row whose output is needed. None stands for all."""
+Wanted = Int[Array, "batch chosen"] | None
+"""The only positions of each row whose output is needed. None stands for all."""
 
 
-def gather_positions(x: Vectors, wanted: Wanted) -> Vectors:
-    return x if wanted is None else jnp.take_along_axis(x, wanted[..., None], axis=1)
+def gather_positions(x: Vectors, positions: Wanted) -> Vectors:
+    return x if positions is None else jnp.take_along_axis(x, positions[..., None], axis=1)
 
 
 class Mixer(Protocol):
     """The part of a block that moves information between tokens."""
 
-    def mix(self, x: Vectors, layout: Layout, past: Any, dropout_key: Key) -> tuple[Vectors, Any]:
-        """The mixed tokens, and the state that a later call needs as its `past`."""
+    def mix(
+        self, x: Vectors, layout: Layout, kv_cache: LayerCache | None, dropout_key: Key
+    ) -> tuple[Vectors, LayerCache | None]:
+        """The mixed tokens, and the cache with them in it, if there is one."""
 
 
-class Memory(NamedTuple):
-    """An encoder's output, as one block's cross-attention reads it."""
-
-    projected: KeysValues
-    mask: Mask
+class BlockOutput(NamedTuple):
+    hidden: Vectors
+    kv_cache: LayerCache | None
+    auxiliary_losses: AuxiliaryLosses
 
 
 class Block(nnx.Module):
-    """A mixer, cross-attention if there is any, and a feed-forward layer, each on a residual."""
+    """A mixer, cross-attention if there is any, and a feed-forward layer, each on a residual.
+
+    The feed-forward layer returns its output, or that and a dictionary of auxiliary losses.
+    """
 
     def __init__(
         self,
@@ -65,29 +70,27 @@ class Block(nnx.Module):
         self,
         x: Vectors,
         layout: Layout,
-        memory: Memory | None = None,
-        past: Any = None,
+        source: tuple[KeysValues, Mask] | None = None,
+        kv_cache: LayerCache | None = None,
         dropout_key: Key = None,
-        wanted: Wanted = None,
-    ) -> tuple[Vectors, Any]:
-        """The block's output and the mixer's state."""
+        output_positions: Wanted = None,
+    ) -> BlockOutput:
+        """`source` is an encoder's output after `project_source`, and the mask over it."""
         keys = split(dropout_key, 5)
 
-        y, state = self.mixer.mix(self._enter(x, self.mixer_norm), layout, past, keys[0])
+        y, kv_cache = self.mixer.mix(self._enter(x, self.mixer_norm), layout, kv_cache, keys[0])
         x = self._leave(x, y, self.mixer_norm, keys[1])
 
         if self.cross_attention is not None and self.cross_attention_norm is not None:
-            assert memory is not None, "a block with cross-attention needs an encoder's output"
-            # The beams of one source are further queries of it, so its keys are never copied.
-            sources = len(memory.projected.keys)
-            y = layout.placed(self._enter(x, self.cross_attention_norm))
-            y = y.reshape(sources, -1, x.shape[-1])
-            y = self.cross_attention.read(y, memory.projected, Layout(memory.mask), keys[2])
-            x = self._leave(x, y.reshape(x.shape), self.cross_attention_norm, keys[3])
+            assert source is not None, "a block with cross-attention needs an encoder's output"
+            across = Layout(source[1], position_vectors=layout.position_vectors)
+            y = self._enter(x, self.cross_attention_norm)
+            y, _ = self.cross_attention.mix(y, across, None, keys[2], source[0])
+            x = self._leave(x, y, self.cross_attention_norm, keys[3])
 
-        x = gather_positions(x, wanted)
-        y = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
-        return self._leave(x, y, self.feed_forward_norm, keys[4]), state
+        x = gather_positions(x, output_positions)
+        y, losses = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
+        return BlockOutput(self._leave(x, y, self.feed_forward_norm, keys[4]), kv_cache, losses)
 
     def __call__(
         self,
@@ -98,17 +101,17 @@ class Block(nnx.Module):
         cross_mask: Mask | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
-        memory = None if encoded is None else Memory(self.remember(encoded), cross_mask or Mask())
-        return self.run(x, Layout.of(mask), memory, dropout_key=dropout_key)[0]
+        source = None if encoded is None else (self.project_source(encoded), cross_mask or Mask())
+        return self.run(x, Layout.of(mask), source, dropout_key=dropout_key).hidden
 
-    def remember(self, encoded: Vectors, places: Vectors | None = None) -> KeysValues:
+    def project_source(self, encoded: Vectors, positions: Vectors | None = None) -> KeysValues:
         assert self.cross_attention is not None, "this block has no cross-attention"
-        return self.cross_attention.project(
-            encoded if places is None else encoded + places, encoded
-        )
+        keys = encoded if positions is None else encoded + positions
+        return self.cross_attention.project(keys, encoded)
 
-    def _feed(self, x: Vectors) -> Vectors:
-        return self.feed_forward(self._enter(x, self.feed_forward_norm))
+    def _feed(self, x: Vectors) -> tuple[Vectors, AuxiliaryLosses]:
+        output = self.feed_forward(self._enter(x, self.feed_forward_norm))
+        return output if isinstance(output, tuple) else (output, {})
 
     def _enter(self, x: Vectors, norm: RMSNorm) -> Vectors:
         return norm(x) if self.pre_norm else x

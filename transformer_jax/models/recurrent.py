@@ -1,5 +1,6 @@
 """The recurrent encoder-decoder, without attention, with Bahdanau's, and with Luong's."""
 
+import dataclasses
 import functools
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention import probe
 from transformer_jax.layers.attention.alignment import BahdanauAttention, LuongAttention
+from transformer_jax.layers.attention.kv_cache import BeamState, Cache, KeysValues, Source
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
@@ -18,13 +20,13 @@ from transformer_jax.layers.positions import positions_in
 from transformer_jax.layers.recurrent import GATES, Cell, State
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import SegmentIds
-from transformer_jax.models.text import Ids, Logits, NextLogits, check_ids
+from transformer_jax.models.text import Ids, Logits, check_ids
 from transformer_jax.utils.flax import nnx
 
 Vector = Float[Array, "rows width"]
 
 
-class Source(NamedTuple):
+class Encoded(NamedTuple):
     """What a decoder's step reads. The beams of one source share a row of it."""
 
     encoded: Vectors
@@ -36,15 +38,6 @@ class Carry(NamedTuple):
     states: list[State]
     fed: Vector
     """Luong's last attentional state. Without attention, the one fixed context vector."""
-
-
-class RecurrentCache(NamedTuple):
-    carry: Carry
-    source: Source
-
-    def select(self, rows: Int[Array, "beams"], sources: Array | None = None) -> "RecurrentCache":
-        source = self.source if sources is None else Source(*(x[sources] for x in self.source))
-        return RecurrentCache(jax.tree.map(lambda x: x[rows], self.carry), source)
 
 
 class RecurrentEncoder(nnx.Module):
@@ -93,7 +86,7 @@ class DecoderStep(nnx.Module):
         return Carry(states, jnp.zeros_like(summary) if self.luong else summary)
 
     def __call__(
-        self, carry: Carry, token: Float[Array, "rows gates"], source: Source
+        self, carry: Carry, token: Float[Array, "rows gates"], source: Encoded
     ) -> tuple[Carry, tuple[Vector, Array | None]]:
         """`token` has passed the first cell's input layer. Gives the output and the weights too."""
         if self.luong:  # The cell first, fed the last output; its new state then chooses.
@@ -112,7 +105,7 @@ class DecoderStep(nnx.Module):
             new.append(cell(state, cell.input(new[-1][:, 0])))
         return new
 
-    def _read(self, state: Vector, source: Source, fixed: Vector) -> tuple[Vector, Array | None]:
+    def _read(self, state: Vector, source: Encoded, fixed: Vector) -> tuple[Vector, Array | None]:
         if self.cross_attention is None:
             return fixed, None
         queries = state.reshape(len(source.keys), -1, state.shape[-1])
@@ -174,8 +167,8 @@ class RecurrentEncoderDecoder(nnx.Module):
 
         def step(carry: Carry, part: tuple[Array, Carry, Array, Array]) -> tuple[Carry, Any]:
             token, start, fresh, allowed = part
-            carry = jax.tree.map(lambda a, b: jnp.where(fresh, a.T, b.T).T, start, carry)
-            return decoder(carry, token, Source(encoded, projected, allowed[:, None]))
+            carry = _restarted(carry, start, fresh)
+            return decoder(carry, token, Encoded(encoded, projected, allowed[:, None]))
 
         parts = tokens, starts, _edges(segments)[0].T, allowed.swapaxes(0, 1)
         outputs, weights = jax.lax.scan(step, jax.tree.map(lambda x: x[0], starts), parts)[1]
@@ -189,27 +182,48 @@ class RecurrentEncoderDecoder(nnx.Module):
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
         return self.output_layer(hidden).logits()
 
-    def prefill(
-        self, source: Ids, real: SegmentIds, room: int, start: int
-    ) -> tuple[NextLogits, RecurrentCache]:
-        """A state needs no room: it is as large after one token as after a thousand."""
-        decoder, real = self.decoder.blocks, _or_ones(real, source)
-        encoded, allowed = self.encoder(self._embed(source), real), real[:, None] != 0
-        carry = decoder.begin(_summaries(encoded, real, allowed)[:, 0])
-        cache = RecurrentCache(carry, Source(encoded, decoder.keys(encoded), allowed))
-        return self.step(jnp.full(len(source), start), cache)
+    def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
+        """A state is as large after one token as after a thousand."""
+        carry = jax.eval_shape(self.decoder.blocks.begin, jnp.zeros((1, self.config.width)))
+        state = tuple(jnp.zeros((slots, beams, *x.shape[1:])) for x in (*carry.states, carry.fed))
+        return Cache.empty([BeamState(state)], slots, beams, capacity)
 
-    def step(
-        self, tokens: Int[Array, "batch"], cache: RecurrentCache
-    ) -> tuple[NextLogits, RecurrentCache]:
-        decoder = self.decoder.blocks
-        token = decoder.cells[0].input(self._embed(tokens[:, None])[:, 0])
-        carry, (output, _) = decoder(cache.carry, token, cache.source)
-        return self.logits(output), RecurrentCache(carry, cache.source)
+    def read_source(self, source: Ids, mask: Bool[Array, "slots length"]) -> tuple[Source, ...]:
+        """Its layers are what attention reads, and the summary that the decoder starts from."""
+        segment_ids = mask.astype(jnp.int32)
+        encoded = self.encoder(self._embed(source), segment_ids)
+        summary = _summaries(encoded, segment_ids, mask[:, None])[:, None]
+        attended = KeysValues(self.decoder.blocks.keys(encoded)[:, None], encoded[:, None])
+        return (Source([attended, KeysValues(summary, summary)], mask),)
+
+    def extend(self, ids: Ids, counts: Int[Array, "slots"], cache: Cache) -> tuple[Vectors, Cache]:
+        decoder, (state,), (((attended, summary), mask),) = (
+            self.decoder.blocks,
+            cache.layers,
+            cache.sources,
+        )
+        source = Encoded(attended.values[:, 0], attended.keys[:, 0], mask[:, None])
+        start = decoder.begin(jnp.repeat(summary.keys[:, 0, 0], cache.beams, axis=0))
+
+        def step(arrays: tuple[Array, ...], token: tuple[Array, ...]) -> tuple[Any, Array]:
+            projected, position = token
+            carry = _restarted(Carry(list(arrays[:-1]), arrays[-1]), start, position == 0)
+            carry, (output, _) = decoder(carry, projected, source)
+            return (*carry.states, carry.fed), output
+
+        assert isinstance(state, BeamState)
+        new_tokens, cache = cache.advance(ids.shape[1], counts)
+        inputs = decoder.cells[0].input(self._embed(ids)), new_tokens.positions
+        hidden, state = state.scan(step, inputs, new_tokens.real)
+        return hidden, dataclasses.replace(cache, layers=[state])
 
     def _embed(self, ids: Ids) -> Vectors:
         check_ids(ids, self.vocabulary)
         return self.embedding(ids) * (self.config.width**0.5 if self.config.scale_embeddings else 1)
+
+
+def _restarted(carry: Carry, start: Carry, fresh: Bool[Array, "rows"]) -> Carry:
+    return Carry(*jax.tree.map(lambda a, b: jnp.where(fresh, a.T, b.T).T, start, carry))
 
 
 def _or_ones(segments: SegmentIds, ids: Ids) -> Ids:

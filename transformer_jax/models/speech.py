@@ -3,16 +3,17 @@
 from typing import ClassVar
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.kv_cache import Source
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Cache, SegmentIds, Stack, positions_of
-from transformer_jax.models.text import Generator, Ids, Logits, NextLogits
+from transformer_jax.models.stack import Stack, positions_of
+from transformer_jax.models.text import Generator, Ids, Logits
 from transformer_jax.utils.flax import nnx
 
 Sound = Float[Array, "batch frames mel_bins"]
@@ -21,8 +22,7 @@ Sound = Float[Array, "batch frames mel_bins"]
 class SpeechToText(Generator):
     """Whisper's shape: an encoder of spectrograms, and a decoder of text."""
 
-    has_encoder: ClassVar[bool] = False
-    """To a search it is a language model: the ids are a prompt, and the sound comes beside them."""
+    has_encoder: ClassVar[bool] = True
 
     def __init__(
         self, config: ModelConfig, vocabulary: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
@@ -51,7 +51,8 @@ class SpeechToText(Generator):
         x = self._embed(self.decoder_stem, ids, positions_of(ids, None), keys[0])
         return self.decoder(x, None, encoded, dropout_key=keys[1])
 
-    def prefill(
-        self, ids: Ids, real: SegmentIds, room: int, encoded: Vectors
-    ) -> tuple[NextLogits, Cache]:
-        return self._prefill(ids, real, room, encoded)
+    def read_source(
+        self, encoded: Vectors, mask: Bool[Array, "slots length"]
+    ) -> tuple[Source, ...]:
+        """It takes the encoder's output, which detecting the language has needed already."""
+        return (self.decoder.project_source(encoded, mask),)

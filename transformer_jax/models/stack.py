@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers import auxiliary
 from transformer_jax.layers.attention import probe
 from transformer_jax.layers.attention.context import Layout
-from transformer_jax.layers.attention.masks import Mask, segment_mask
+from transformer_jax.layers.attention.kv_cache import Cache, LayerCache, NewTokens, Source
+from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
-from transformer_jax.layers.block import Block, Memory, Wanted, gather_positions
+from transformer_jax.layers.auxiliary import AuxiliaryLosses
+from transformer_jax.layers.block import Block, BlockOutput, Wanted, gather_positions
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
@@ -33,32 +37,6 @@ from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
 SegmentIds = Int[Array, "batch length"] | None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """All that a decoder keeps between steps: a value that is passed in and returned."""
-
-    layers: list[Any]
-    """The state of each layer's mechanism."""
-    real: Int[Array, "batch size"]
-    """1 at the places that hold a token, or will."""
-    index: Int[Array, ""]
-    """The next place to write. Rows share it, so short prompts leave gaps."""
-    position: Int[Array, "batch"]
-    """The next token's position in its own row."""
-    memories: list[Memory] | None
-
-    def select(self, rows: Int[Array, "beams"], sources: Array | None = None) -> "Cache":
-        """The given rows, and perhaps fewer sources. Each source's beams must stay together."""
-        layers, real, position = jax.tree.map(
-            lambda x: x[rows], (self.layers, self.real, self.position)
-        )
-        memories = self.memories
-        if sources is not None:
-            memories = jax.tree.map(lambda x: x[sources] if x.ndim else x, memories)
-        return Cache(layers, real, self.index, position, memories)
 
 
 def block_parts(
@@ -155,79 +133,77 @@ class Stack(nnx.Module):
         """
         mask = Mask(self.causal, segments, segments, segment_lengths=segment_lengths)
         layout = self._layout(mask, positions_of(x, segments))
-        layout, cross_mask = layout._replace(added=places), Mask(False, segments, encoded_segments)
+        layout = layout._replace(position_vectors=places)
+        cross_mask = Mask(False, segments, encoded_segments)
 
-        def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> Vectors:
-            memory = None
+        def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> BlockOutput:
+            source = None
             if encoded is not None:
-                memory = Memory(block.remember(encoded, encoded_places), cross_mask)
-            return block.run(x, layout, memory, dropout_key=key, wanted=wanted)[0]
+                source = block.project_source(encoded, encoded_places), cross_mask
+            return block.run(x, layout, source, None, key, wanted)
 
         if self.compute.remat is True and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
         x = x.astype(self.compute.residual_dtype)
         if encoded is not None:
             encoded = encoded.astype(self.compute.activation_dtype)
+        losses: AuxiliaryLosses = {}
         if self.compute.scan and not probe.is_on():
-            # Where kinds of attention take turns, each pass of the loop is one round of them.
-            count, period = len(self.blocks), self.config.attention.count(",") + 1
-            period = count if count % period else period
-
-            def layers(x: Vectors, part: tuple[list[Block], Array]) -> tuple[Vectors, None]:
-                for i, block in enumerate(part[0]):
-                    x = run(
-                        block, x, None if dropout_key is None else fold(dropout_key, part[1] + i)
-                    )
-                return x, None
-
-            stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
-            x, _ = jax.lax.scan(layers, x, (stacked, jnp.arange(0, count, period)))
+            x, losses = self._scan(run, x, dropout_key)
             x = gather_positions(x, wanted)
         else:
             for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
-                x = run(block, x, key, wanted if block is self.blocks[-1] else None)
+                x, _, added = run(block, x, key, wanted if block is self.blocks[-1] else None)
+                losses = auxiliary.added(losses, added)
+        auxiliary.report(losses)
         return self._finish(x)
 
-    def prefill(
-        self,
-        x: Vectors,
-        real: Int[Array, "batch length"],
-        room: int,
-        encoded: Vectors | None = None,
-        encoded_real: SegmentIds = None,
-    ) -> tuple[Vectors, Cache]:
-        """The full pass over prompts, and their cache with room for further tokens."""
-        layout = self._layout(segment_mask(real, causal=True), positions_in(real))._replace(
-            room=room
-        )
-        memories = None
-        if encoded is not None:
-            mask = Mask(key_segments=encoded_real, offset=jnp.int32(0))
-            memories = [Memory(block.remember(encoded), mask) for block in self.blocks]
-        x, layers = self._decode(x, layout, memories, [None] * len(self.blocks))
-        return x, Cache(
-            layers,
-            jnp.pad(real, ((0, 0), (0, room)), constant_values=1),
-            jnp.int32(x.shape[1]),
-            real.sum(axis=1),
-            memories,
-        )
+    def _scan(
+        self, run: Callable[[Block, Vectors, Key], BlockOutput], x: Vectors, dropout_key: Key
+    ) -> tuple[Vectors, AuxiliaryLosses]:
+        """Where kinds of attention take turns, each pass of the loop is one round of them."""
+        count, period = len(self.blocks), self.config.attention.count(",") + 1
+        period = count if count % period else period
 
-    def step(self, x: Vectors, cache: Cache) -> tuple[Vectors, Cache]:
-        """One more token for each row."""
-        mask = Mask(causal=True, key_segments=cache.real, offset=cache.index)
-        layout = self._layout(mask, cache.position[:, None])._replace(position=cache.position)
-        x, layers = self._decode(x, layout, cache.memories, cache.layers)
-        return x, Cache(layers, cache.real, cache.index + 1, cache.position + 1, cache.memories)
+        def one_round(x: Vectors, part: tuple[list[Block], Array]) -> tuple[Vectors, Any]:
+            losses: AuxiliaryLosses = {}
+            for i, block in enumerate(part[0]):
+                key = None if dropout_key is None else fold(dropout_key, part[1] + i)
+                x, _, added = run(block, x, key)
+                losses = auxiliary.added(losses, added)
+            return x, losses
 
-    def _decode(
-        self, x: Vectors, layout: Layout, memories: list[Memory] | None, pasts: list[Any]
-    ) -> tuple[Vectors, list[Any]]:
-        layers = []
-        for index, (block, past) in enumerate(zip(self.blocks, pasts, strict=True)):
-            x, state = block.run(x, layout, memories[index] if memories else None, past)
-            layers.append(state)
-        return self._finish(x), layers
+        stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
+        x, losses = jax.lax.scan(one_round, x, (stacked, jnp.arange(0, count, period)))
+        return x, jax.tree.map(jnp.sum, losses)
+
+    def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
+        layers = [block.mixer.empty_cache(slots, beams, capacity) for block in self.blocks]
+        return Cache.empty(layers, slots, beams, capacity)
+
+    def project_source(self, encoded: Vectors, mask: Bool[Array, "slots length"]) -> Source:
+        encoded = encoded.astype(self.compute.activation_dtype)
+        return Source([block.project_source(encoded) for block in self.blocks], mask)
+
+    def extend(self, x: Vectors, new_tokens: NewTokens, cache: Cache) -> tuple[Vectors, Cache]:
+        """The output for new tokens, which read the cache and join it."""
+        layout = self._layout(Mask(visible=new_tokens.visible), new_tokens.positions)
+        layout = layout._replace(new_tokens=new_tokens)
+        if layout.by_distance is not None:
+            bias = jnp.moveaxis(layout.by_distance(new_tokens.distances), -1, 1)
+            layout = layout._replace(bias=bias)
+
+        @jax.jit  # so that blocks of one kind are traced once
+        def run(block: Block, x: Vectors, projected: Any, kv_cache: LayerCache) -> BlockOutput:
+            source = projected and (projected, Mask(visible=cache.sources[0].mask[:, None]))
+            return block.run(x, layout, source, kv_cache)
+
+        x, layers = x.astype(self.compute.residual_dtype), []
+        for index, (block, kv_cache) in enumerate(zip(self.blocks, cache.layers, strict=True)):
+            projected = cache.sources[0].layers[index] if cache.sources else None
+            x, extended, _ = run(block, x, projected, kv_cache)
+            layers.append(extended)
+        return self._finish(x), dataclasses.replace(cache, layers=layers)
 
     def _layout(self, mask: Mask, positions: Int[Array, "#batch length"]) -> Layout:
         config = self.config

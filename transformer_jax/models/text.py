@@ -1,28 +1,48 @@
 """Models of text: a stem that turns ids into vectors, stacks, and a head that gives logits."""
 
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.attention.kv_cache import Cache, Source
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.block import gather_positions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
 from transformer_jax.layers.norms import NORMS
-from transformer_jax.layers.positions import LearnedPositions, positions_in, sinusoidal_positions
+from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.models.stack import Cache, SegmentIds, Stack, positions_of
+from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.utils.flax import nnx
 
 Ids = Int[Array, "batch length"]
 Logits = Float[Array, "batch length vocabulary"]
-NextLogits = Float[Array, "batch vocabulary"]
+
+
+class Decodable(Protocol):
+    """What generating and scoring need of a model. Every one of them has one way to read tokens."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def has_encoder(self) -> bool:
+        """It also has `read_source(source, mask)`, which gives a cache's `sources`."""
+
+    def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache: ...
+
+    def extend(self, ids: Ids, counts: Int[Array, "slots"], cache: Cache) -> tuple[Vectors, Cache]:
+        """Reads the first `counts` ids of each row, or under beam search, one id for each beam."""
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]: ...
 
 
 def check_ids(ids: Array | np.ndarray, vocabulary: int) -> None:
@@ -101,25 +121,14 @@ class Generator(nnx.Module):
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
         return self.output_layer(hidden).logits()
 
-    def step(self, tokens: Int[Array, "batch"], cache: Cache) -> tuple[NextLogits, Cache]:
-        """Feeds each row one token, and gives the logits of the next."""
-        x = self._embed(self.decoder_stem, tokens[:, None], cache.position[:, None])
-        hidden, cache = self.decoder.step(x, cache)
-        return self.logits(hidden[:, 0]), cache
+    def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
+        return self.decoder.empty_cache(slots, beams, capacity)
 
-    def _prefill(
-        self,
-        ids: Ids,
-        real: SegmentIds,
-        room: int,
-        encoded: Vectors | None = None,
-        encoded_real: SegmentIds = None,
-    ) -> tuple[NextLogits, Cache]:
-        real = jnp.ones(ids.shape, jnp.int32) if real is None else (real != 0).astype(jnp.int32)
-        x = self._embed(self.decoder_stem, ids, positions_in(real))
-        hidden, cache = self.decoder.prefill(x, real, room, encoded, encoded_real)
-        last = jnp.argmax(real * jnp.arange(ids.shape[1]), axis=1)
-        return self.logits(gather_positions(hidden, last[:, None])[:, 0]), cache
+    def extend(self, ids: Ids, counts: Int[Array, "slots"], cache: Cache) -> tuple[Vectors, Cache]:
+        new_tokens, cache = cache.advance(ids.shape[1], counts)
+        flat = ids.reshape(-1, 1), new_tokens.positions.reshape(-1, 1)
+        x = self._embed(self.decoder_stem, *flat).reshape(*ids.shape, -1)
+        return self.decoder.extend(x, new_tokens, cache)
 
     def _embed(self, stem: TextStem, ids: Ids, positions: Array, key: Key = None) -> Vectors:
         check_ids(ids, self.vocabulary)
@@ -150,10 +159,6 @@ class LanguageModel(Generator):
         keys = split(dropout_key, 2)
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
         return self.decoder(x, segments, segment_lengths=segment_lengths, dropout_key=keys[1])
-
-    def prefill(self, ids: Ids, real: SegmentIds, room: int) -> tuple[NextLogits, Cache]:
-        """Reads prompts, padded on either side, and leaves room for more tokens."""
-        return self._prefill(ids, real, room)
 
 
 class EncoderDecoder(Generator):
@@ -202,9 +207,5 @@ class EncoderDecoder(Generator):
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[1])
         return self.decoder(x, segments, encoded, source_segments, dropout_key=keys[2])
 
-    def prefill(
-        self, source: Ids, real: SegmentIds, room: int, start: int
-    ) -> tuple[NextLogits, Cache]:
-        """Encodes sources, feeds the decoder its start token, and leaves room for more tokens."""
-        ids = jnp.full((len(source), 1), start)
-        return self._prefill(ids, None, room, self.encode(source, real), real)
+    def read_source(self, source: Ids, mask: Bool[Array, "slots length"]) -> tuple[Source, ...]:
+        return (self.decoder.project_source(self.encode(source, mask.astype(jnp.int32)), mask),)

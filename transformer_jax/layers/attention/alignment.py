@@ -14,7 +14,7 @@ from transformer_jax.utils.flax import nnx
 
 States = Float[Array, "batch queries width"]
 Encoded = Float[Array, "batch keys width"]
-Scores = Float[Array, "batch queries keys"]
+Weights = Float[Array, "batch queries keys"]
 Score = Literal["dot", "general", "concat"]
 
 
@@ -55,7 +55,7 @@ class LuongAttention(nnx.Module):
 
     def read(
         self, states: States, keys: Encoded, encoded: Encoded, allowed: Array | None
-    ) -> tuple[States, Scores]:
+    ) -> tuple[States, Weights]:
         if self.query is None or self.vector is None:
             scores = product("bqd,bkd->bqk", states, keys, self.compute)
         else:

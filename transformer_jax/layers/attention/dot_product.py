@@ -10,8 +10,8 @@ from transformer_jax.layers.linear import product
 
 
 def scaled_dot_product_attention(
-    query: Float[Array, "*batch queries depth"],
-    key: Float[Array, "*batch keys depth"],
+    query: Float[Array, "*batch queries head_dim"],
+    key: Float[Array, "*batch keys head_dim"],
     value: Float[Array, "*batch keys values"],
     mask: Shaped[Array, "*#batch #queries #keys"] | None = None,
     *,
@@ -21,7 +21,7 @@ def scaled_dot_product_attention(
     dropout_key: Key = None,
     compute: Compute = DEFAULT,
 ) -> tuple[Float[Array, "*batch queries values"], Float[Array, "*batch queries keys"]]:
-    """softmax(Q Kᵀ / √depth + bias) V, and the weights of the softmax.
+    """softmax(Q Kᵀ / √head_dim + bias) V, and the weights of the softmax.
 
     A 0 in the mask blocks a key. A query with every key blocked gets zeros.
     """

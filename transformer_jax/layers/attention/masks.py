@@ -20,12 +20,14 @@ class Mask:
     query_segments: Int[Array, "batch queries"] | None = None
     key_segments: Int[Array, "batch keys"] | None = None
     offset: Int[Array, ""] | None = None
-    """The first query's place among the keys, where it is not the first."""
+    """The first query's position among the keys, where it is not the first."""
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     """A query reads only the keys that are fewer than this many positions away."""
     segment_lengths: Int[Array, "batch documents"] | None = None
     """The lengths of segments that follow each other from the row's start, and then zeros. It says
     nothing beyond the ids, but lets a kernel skip the scores between documents."""
+    visible: Bool[Array, "batch #queries keys"] | None = None
+    """The whole mask as an array, for the few queries that read a cache."""
 
     def distances(self, queries: int, keys: int) -> Int[Array, "queries keys"]:
         """How far each key is ahead of each query."""
@@ -34,6 +36,8 @@ class Mask:
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "#batch queries keys"] | None:
         """True where a query may attend to a key. None if nothing is blocked."""
+        if self.visible is not None:
+            return jnp.broadcast_to(self.visible, (len(self.visible), queries, keys))
         allowed = None
         if self.causal:
             allowed = self.distances(queries, keys)[None] <= 0

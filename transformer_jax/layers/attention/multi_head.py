@@ -1,7 +1,6 @@
 """Multi-head attention, for self- and cross-attention alike."""
 
 import functools
-from typing import Any
 
 from jaxtyping import Array, Float
 
@@ -9,8 +8,9 @@ from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention import kernels, probe
 from transformer_jax.layers.attention.context import Layout
+from transformer_jax.layers.attention.kv_cache import KeysValues, LayerCache
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.attention.mechanisms.full import FULL, KeysValues, Mechanism
+from transformer_jax.layers.attention.mechanisms.full import FULL, Mechanism
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import RMSNorm
@@ -43,23 +43,24 @@ class MultiHeadAttention(nnx.Module):
         """`bias` is for all projections, or for the query, key, value and output in turn."""
         kv_heads = kv_heads or heads
         check_heads(width, heads, kv_heads, head_size)
-        self.head_size = depth = head_size or width // heads
+        self.head_dim = head_dim = head_size or width // heads
+        self.kv_heads = kv_heads
         biases = (bias,) * 4 if isinstance(bias, bool) else bias
         linear = functools.partial(Linear, axes=("embed", "heads"), compute=compute, rngs=rngs)
-        self.query = linear(width, heads * depth, bias=biases[0])
-        self.key = linear(width, kv_heads * depth, bias=biases[1])
-        self.value = linear(width, kv_heads * depth, bias=biases[2])
+        self.query = linear(width, heads * head_dim, bias=biases[0])
+        self.key = linear(width, kv_heads * head_dim, bias=biases[1])
+        self.value = linear(width, kv_heads * head_dim, bias=biases[2])
         self.output = linear(
-            heads * depth,
+            heads * head_dim,
             width,
             bias=biases[3],
             axes=("heads", "embed"),
             zero=zero_output,
             to_residual=True,
         )
-        self.query_norm = RMSNorm(depth, keep_dtype=True) if qk_norm else None
-        self.key_norm = RMSNorm(depth, keep_dtype=True) if qk_norm else None
-        self.scale = depth**-0.5 if scale is None else scale
+        self.query_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
+        self.key_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
+        self.scale = head_dim**-0.5 if scale is None else scale
         self.dropout = dropout
         self.mechanism, self.compute = mechanism, compute
 
@@ -75,8 +76,8 @@ class MultiHeadAttention(nnx.Module):
         dropout_key: Key = None,
     ) -> Vectors:
         """The keys default to the queries, which is self-attention, and the values to the keys."""
-        memory = self.project(query if key is None else key, value, rotary)
-        return self.read(query, memory, Layout.of(mask, rotary, bias), dropout_key)
+        source = self.project(query if key is None else key, value, rotary)
+        return self.mix(query, Layout.of(mask, rotary, bias), None, dropout_key, source)[0]
 
     def weights(
         self,
@@ -88,54 +89,56 @@ class MultiHeadAttention(nnx.Module):
         bias: Float[Array, "#batch heads queries keys"] | None = None,
     ) -> Float[Array, "batch heads queries keys"]:
         """How much each query attends to each key."""
-        keys = self._heads(self.key(query if key is None else key), self.key_norm, rotary)
-        layout = Layout.of(mask, rotary, bias)
-        queries, scoring = self._ask(query, layout, None)
-        return self.mechanism.weights(queries, keys, scoring, layout)
+        layout, key = Layout.of(mask, rotary, bias), query if key is None else key
+        queries = self._heads(self.query(query), self.query_norm, rotary)
+        keys = self._heads(self.key(key), self.key_norm, rotary)
+        return self.mechanism.weights(queries, keys, self._scoring(layout, None), layout)
 
-    def mix(self, x: Vectors, layout: Layout, past: Any, dropout_key: Key) -> tuple[Vectors, Any]:
-        """Self-attention as a block's mixer. In decoding, it also returns the mechanism's state."""
-        placed = layout.placed(x)
-        memory = self.project(placed, x, layout.rotary)
-        if past is None:
-            state = (
-                None if layout.room is None else self.mechanism.remember(*memory.heads(), layout)
-            )
-            return self.read(placed, memory, layout, dropout_key), state
-        queries, scoring = self._ask(placed, layout, None)
-        heads, state = self.mechanism.step(queries, *memory.heads(), past, scoring, layout)
-        return self.output(heads.reshape(*x.shape[:2], -1)), state
+    def mix(
+        self,
+        x: Vectors,
+        layout: Layout,
+        kv_cache: LayerCache | None,
+        dropout_key: Key,
+        source: KeysValues | None = None,
+    ) -> tuple[Vectors, LayerCache | None]:
+        """Attends from x to a source, or else to x and the tokens in the cache, which x joins."""
+        positioned = layout.with_positions(x)
+        queries = self._heads(self.query(positioned), self.query_norm, layout.rope)
+        keys, values = (source or self.project(positioned, x, layout.rope)).heads()
+        scoring, mechanism = self._scoring(layout, dropout_key), self.mechanism
+        if kv_cache is None:
+            probe.record(self, lambda: mechanism.weights(queries, keys, scoring, layout))
+            heads = mechanism.attend(queries, keys, values, scoring, layout)
+        else:
+            heads, kv_cache = mechanism.extend(queries, keys, values, kv_cache, scoring, layout)
+        return self.output(heads.reshape(*x.shape[:2], -1)), kv_cache
 
     def project(
-        self, key: Vectors, value: Vectors | None = None, rotary: RoPE | None = None
+        self, key: Vectors, value: Vectors | None = None, rope: RoPE | None = None
     ) -> KeysValues:
-        keys = self._heads(self.key(key), self.key_norm, rotary)
+        keys = self._heads(self.key(key), self.key_norm, rope)
         return KeysValues.of(keys, self._heads(self.value(key if value is None else value)))
 
-    def read(self, query: Vectors, memory: KeysValues, layout: Layout, dropout_key: Key) -> Vectors:
-        (queries, scoring), (keys, values) = self._ask(query, layout, dropout_key), memory.heads()
-        probe.record(self, lambda: self.mechanism.weights(queries, keys, scoring, layout))
-        heads = self.mechanism.attend(queries, keys, values, scoring, layout)
-        return self.output(heads.reshape(*query.shape[:2], -1))
+    def empty_cache(self, slots: int, beams: int, capacity: int) -> LayerCache:
+        head_shape = self.kv_heads, self.head_dim, self.compute.activation_dtype
+        return self.mechanism.empty_cache(slots, beams, capacity, *head_shape)
 
-    def _ask(
-        self, query: Vectors, layout: Layout, dropout_key: Key
-    ) -> tuple[kernels.Heads, kernels.Scoring]:
-        if layout.bias is not None and self.mechanism != FULL:
+    def _scoring(self, layout: Layout, dropout_key: Key) -> kernels.Scoring:
+        if layout.bias is not None and layout.new_tokens is None and self.mechanism != FULL:
             raise UserError("Only full attention takes a bias, or an array as a mask. Give a Mask.")
-        scoring = kernels.Scoring(
+        return kernels.Scoring(
             self.scale, layout.mask, None, self.dropout, dropout_key, self.compute
         )
-        return self._heads(self.query(query), self.query_norm, layout.rotary), scoring
 
     def _heads(
-        self, x: Vectors, norm: RMSNorm | None = None, rotary: RoPE | None = None
+        self, x: Vectors, norm: RMSNorm | None = None, rope: RoPE | None = None
     ) -> kernels.Heads:
-        heads = constrain(x.reshape(*x.shape[:2], -1, self.head_size), "batch", None, "heads")
+        heads = constrain(x.reshape(*x.shape[:2], -1, self.head_dim), "batch", None, "heads")
         if norm is not None:
             heads = norm(heads)
-        if rotary is not None:
-            heads = rotary(heads)
+        if rope is not None:
+            heads = rope(heads)
         return heads.astype(x.dtype)
 
 

@@ -27,7 +27,7 @@ FUSED: dict[str, Any] = {"cudnn_packed": cudnn_packed, "cudnn": cudnn, "splash":
 
 def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
     """Attention by the best kernel that can compute it."""
-    if query.shape[1] == 1 or scoring.mask.offset is not None:  # a step of decoding
+    if query.shape[1] == 1 or scoring.mask.visible is not None:  # decoding
         return dense(query, key, value, scoring)[0]
     name, reason = choose(query, key, scoring)
     _announce(name, reason)

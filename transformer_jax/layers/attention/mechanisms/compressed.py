@@ -26,7 +26,7 @@ class Compressed(sparse.Sparse):
         self, query: Heads, key: Heads, value: Heads, scoring: Scoring, layout: Layout
     ) -> Heads:
         batch, length = query.shape[:2]
-        positions, starts = layout.places(batch, length)
+        positions, starts = layout.token_positions(batch, length)
         tokens = self._means(key, positions), self._means(value, positions), positions
         # A query reads the whole runs before the last token that it may see, and that token's run.
         left = 0 if layout.mask.causal else positions_in(starts[:, ::-1])[:, ::-1]
@@ -60,14 +60,10 @@ class Compressed(sparse.Sparse):
         parts = (jnp.where(before >= n, jnp.roll(x, n, axis=1), 0) for n in range(self.factor))
         return (sum(parts) / (before + 1)).astype(x.dtype)
 
-    def remember(self, key: Heads, value: Heads, layout: Layout) -> sparse.Slots:
-        positions, starts = layout.places(*key.shape[:2])
-        count = (starts >= 0).sum(axis=1, keepdims=True)
-        firsts = jnp.arange(0, key.shape[1] + (layout.room or 0), self.factor)
-        held = jnp.where(firsts < count, jnp.minimum(firsts + self.factor, count) - 1, -1)
-        return self.fill(self._means(key, positions), self._means(value, positions), held, layout)
+    def entries(self, capacity: int) -> int:
+        return -(-capacity // self.factor)
 
-    def slot(self, position: Int[Array, "batch"]) -> tuple[Int[Array, "batch"], Array]:
+    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], Array]:
         return position // self.factor, 1 / (position % self.factor + 1)
 
     def span(self, length: int) -> int:

@@ -22,7 +22,8 @@ def register_attention(function: Function) -> Function:
     """Lets `model.attention` choose a function by its name.
 
     Like `scaled_dot_product_attention`, it takes a query, a key and a value, each [batch, heads,
-    length, depth], and a mask that is False where blocked. It returns the output and the weights.
+    length, head_dim], and a mask that is False where blocked. It returns the output and the
+    weights.
     """
     if function.__name__ in BUILT_IN:
         raise UserError(f"There is an attention named {function.__name__} already. Rename yours.")

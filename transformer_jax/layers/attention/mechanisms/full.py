@@ -1,41 +1,18 @@
 """Full attention, in which every query may read every key. The other mechanisms vary it."""
 
+import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from transformer_jax.hardware.compute import Compute
 from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import Heads, Scoring
+from transformer_jax.layers.attention.kv_cache import BeamState, KeysValues, LayerCache
 
-
-class KeysValues(NamedTuple):
-    """Projected keys and values. Heads come before places, as a step of decoding reads them."""
-
-    keys: Float[Array, "batch groups length depth"]
-    values: Float[Array, "batch groups length depth"]
-
-    @classmethod
-    def of(cls, key: Heads, value: Heads) -> "KeysValues":
-        return cls(key.swapaxes(1, 2), value.swapaxes(1, 2))
-
-    def heads(self) -> tuple[Heads, Heads]:
-        return self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2)
-
-    def write(self, new: "KeysValues", index: Array | int, compute: Compute) -> "KeysValues":
-        def put(old: Array, part: Array) -> Array:
-            if 1 in old.shape[:2] and compute.backend == "cpu":
-                # With an axis of size 1, XLA copies the whole cache four times to update a slice.
-                rows, groups = np.indices(old.shape[:2])
-                return old.at[rows, groups, index].set(part[:, :, 0])
-            return jax.lax.dynamic_update_slice_in_dim(old, part, index, axis=2)
-
-        return KeysValues(put(self.keys, new.keys), put(self.values, new.values))
+Weights = Float[Array, "batch heads queries keys"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,57 +22,98 @@ class Mechanism:
     ) -> Heads:
         return kernels.attend(query, key, value, _biased(query, key, scoring, layout))
 
-    def weights(
-        self, query: Heads, key: Heads, scoring: Scoring, layout: Layout
-    ) -> Float[Array, "batch heads queries keys"]:
+    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
         return kernels.dense(query, key, key, _biased(query, key, scoring, layout))[1]
 
-    def remember(self, key: Heads, value: Heads, layout: Layout) -> Any:
-        """The state after a prefill. Each of its arrays has the batch as its first axis."""
-        room = (0, 0), (0, 0), (0, layout.room or 0), (0, 0)
-        return jax.tree.map(lambda x: jnp.pad(x, room), KeysValues.of(key, value))
+    def empty_cache(
+        self, slots: int, beams: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> LayerCache:
+        zeros = jnp.zeros((slots, kv_heads, capacity * beams, head_dim), dtype)
+        return KeysValues(zeros, zeros)
 
-    def step(
-        self, query: Heads, key: Heads, value: Heads, past: Any, scoring: Scoring, layout: Layout
-    ) -> tuple[Heads, Any]:
-        """The output for one new token, and the state with that token in it."""
-        memory: KeysValues = past.write(
-            KeysValues.of(key, value), layout.mask.offset, scoring.compute
-        )
-        key, value = memory.heads()
-        return self.attend(query, key, value, scoring, layout), memory
+    def extend(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        kv_cache: LayerCache,
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, LayerCache]:
+        """The output for the new tokens, and the cache with those tokens in it."""
+        assert isinstance(kv_cache, KeysValues) and layout.new_tokens is not None
+        kv_cache = kv_cache.write(key, value, layout.new_tokens.index)
+        return self.attend(query, *kv_cache.heads(), scoring, layout), kv_cache
 
     def span(self, length: int) -> int:
-        """The keys that a query costs, for counting arithmetic."""
+        """The keys that a query reads, for counting arithmetic."""
         return length
 
 
 FULL = Mechanism()
 
 
-def weights_through_values(
-    self: Mechanism, query: Heads, key: Heads, scoring: Scoring, layout: Layout
-) -> Float[Array, "batch heads queries keys"]:
-    """An output is a weighted sum of values, so values that are one-hot bring the weights out."""
-    length = key.shape[1]
-    one_hot = jnp.broadcast_to(jnp.eye(length)[:, None], (*key.shape[:3], length))
-    return self.attend(query, key, one_hot, scoring, layout).swapaxes(1, 2)
+@dataclasses.dataclass(frozen=True)
+class Stateful(Mechanism, abc.ABC):
+    """A mechanism whose cache is smaller than all keys, since each token overwrites some of it."""
+
+    @abc.abstractmethod
+    def empty_state(
+        self, rows: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> tuple[Array, ...]: ...
+
+    @abc.abstractmethod
+    def step(
+        self,
+        heads: tuple[Heads, Heads, Heads],
+        position: Int[Array, "rows"],
+        state: tuple[Array, ...],
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, tuple[Array, ...]]:
+        """The output for one token's query, key and value in each row, and the next state."""
+
+    def empty_cache(
+        self, slots: int, beams: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> LayerCache:
+        state = self.empty_state(slots * beams, capacity, kv_heads, head_dim, dtype)
+        return BeamState(tuple(x.reshape(slots, beams, *x.shape[1:]) for x in state))
+
+    def extend(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        kv_cache: LayerCache,
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, LayerCache]:
+        assert isinstance(kv_cache, BeamState) and layout.new_tokens is not None
+
+        def step(state: tuple[Array, ...], token: tuple[Array, ...]) -> tuple[Any, Array]:
+            query, key, value = (x[:, None] for x in token[:3])
+            output, state = self.step((query, key, value), token[3], state, scoring, layout)
+            return state, output[:, 0]
+
+        inputs = query, key, value, layout.new_tokens.positions
+        return kv_cache.scan(step, inputs, layout.new_tokens.real)
+
+    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
+        """An output is a weighted sum of values, so one-hot values bring the weights out."""
+        length = key.shape[1]
+        one_hot = jnp.broadcast_to(jnp.eye(length)[:, None], (*key.shape[:3], length))
+        return self.attend(query, key, one_hot, scoring, layout).swapaxes(1, 2)
 
 
 def for_each_head(query: Heads, x: Heads) -> Heads:
-    """Keys or values, with a group's repeated for each of its heads."""
+    """Keys or values, repeated for each of the heads that share them."""
     return jnp.repeat(x, query.shape[2] // x.shape[2], axis=2)
 
 
 def _biased(query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Scoring:
     (_, queries, heads, _), keys, bias = query.shape, key.shape[1], layout.bias
-    if layout.by_distance is not None:
-        if layout.position is None:  # Distances are the same in each row.
-            return dataclasses.replace(scoring, by_distance=layout.by_distance)
-        assert layout.mask.key_segments is not None
-        cached = layout.mask.key_segments.cumsum(axis=1) - 1
-        ahead = (cached - layout.position[:, None])[:, None]
-        bias = jnp.moveaxis(layout.by_distance(ahead), -1, 1)
+    if layout.by_distance is not None and bias is None:  # Distances are the same in each row.
+        return dataclasses.replace(scoring, by_distance=layout.by_distance)
     if bias is None:
         return scoring
     if bias.ndim == 3:  # [batch, queries, keys], the same for every head

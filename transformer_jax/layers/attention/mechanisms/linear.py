@@ -5,6 +5,7 @@ a further feature that is always 1, so that one sum serves above and below the l
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,44 +14,46 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import Heads, Scoring
 from transformer_jax.layers.attention.mechanisms import sparse
-from transformer_jax.layers.attention.mechanisms.full import (
-    Mechanism,
-    for_each_head,
-    weights_through_values,
-)
+from transformer_jax.layers.attention.mechanisms.full import Stateful, for_each_head
 from transformer_jax.layers.linear import product
 
 CHUNK = 64
-Sums = Float[Array, "batch groups depth depth+1"]
+Sums = Float[Array, "batch kv_heads head_dim head_dim+1"]
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearAttention(Mechanism):
+class LinearAttention(Stateful):
     """It runs in float32, since its sums grow with the length."""
-
-    weights = weights_through_values
 
     def attend(
         self, query: Heads, key: Heads, value: Heads, scoring: Scoring, layout: Layout
     ) -> Heads:
-        starts = layout.places(*query.shape[:2]).starts
+        starts = layout.token_positions(*query.shape[:2]).starts
         key, value = (for_each_head(query, x) for x in (_features(key), _with_one(value, starts)))
         parts = _features(query), key, value, starts
-        sums = _sums_so_far(*parts, own=True)
+        sums = _sums_so_far(*parts, inclusive=True)
         if not layout.mask.causal:
-            sums += _sums_so_far(*(x[:, ::-1] for x in parts), own=False)[:, ::-1]
+            sums += _sums_so_far(*(x[:, ::-1] for x in parts), inclusive=False)[:, ::-1]
         return _divided(sums)
 
-    def remember(self, key: Heads, value: Heads, layout: Layout) -> Sums:
-        starts = layout.places(*key.shape[:2]).starts
-        return product("blgd,blge->bgde", _features(key), _with_one(value, starts))
+    def empty_state(
+        self, rows: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> tuple[Array, ...]:
+        return (jnp.zeros((rows, kv_heads, head_dim, head_dim + 1)),)
 
     def step(
-        self, query: Heads, key: Heads, value: Heads, past: Sums, scoring: Scoring, layout: Layout
-    ) -> tuple[Heads, Sums]:
-        sums = past + self.remember(key, value, Layout())
+        self,
+        heads: tuple[Heads, Heads, Heads],
+        position: Int[Array, "rows"],
+        state: tuple[Array, ...],
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, tuple[Array, ...]]:
+        query, key, value = heads
+        value = _with_one(value, position[:, None])
+        sums = state[0] + product("blgd,blge->bgde", _features(key), value)
         grouped = _features(query).reshape(len(query), key.shape[2], -1, query.shape[3])
-        return _divided(product("bgrd,bgde->bgre", grouped, sums)).reshape(query.shape), sums
+        return _divided(product("bgrd,bgde->bgre", grouped, sums)).reshape(query.shape), (sums,)
 
     def span(self, length: int) -> int:
         return min(2 * CHUNK, length)
@@ -71,11 +74,11 @@ def _divided(sums: Heads) -> Heads:
 
 
 def _sums_so_far(
-    query: Heads, key: Heads, value: Heads, starts: Int[Array, "batch length"], *, own: bool
+    query: Heads, key: Heads, value: Heads, starts: Int[Array, "batch length"], *, inclusive: bool
 ) -> Heads:
-    """Σ (q·k) v over the earlier tokens of a query's text, and with `own`, over itself too."""
+    """Σ (q·k) v over the earlier tokens of a query's text, and with `inclusive`, over itself."""
     size = min(CHUNK, query.shape[1])
-    order = jnp.tri(size, k=0 if own else -1, dtype=bool)
+    order = jnp.tri(size, k=0 if inclusive else -1, dtype=bool)
 
     def chunk(
         carry: tuple[Sums, Array], part: tuple[Array, ...]

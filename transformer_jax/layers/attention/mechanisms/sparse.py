@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +12,50 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import Heads, Scoring
+from transformer_jax.layers.attention.kv_cache import KeysValues
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.attention.mechanisms.full import (
-    KeysValues,
-    Mechanism,
-    weights_through_values,
-)
+from transformer_jax.layers.attention.mechanisms.full import Stateful
 from transformer_jax.layers.dropout import fold
 
 
-class Slots(NamedTuple):
-    """A cache in which each row has its own use for each slot."""
-
-    memory: KeysValues
-    positions: Int[Array, "batch slots"]
-    """Of the token that each slot holds, or -1."""
-
-
 @dataclasses.dataclass(frozen=True)
-class Sparse(Mechanism, abc.ABC):
-    weights = weights_through_values
+class Sparse(Stateful):
+    """Its state is a few entries of keys and values, and 1 + the position that each stands for."""
 
     @abc.abstractmethod
-    def slot(self, position: Int[Array, "batch"]) -> tuple[Int[Array, "batch"], Array | float]:
-        """Where a new token goes, and the share of that slot that it takes over."""
+    def entries(self, capacity: int) -> int:
+        """The entries that a sequence of this length needs."""
 
-    def fill(
-        self, key: Heads, value: Heads, held: Int[Array, "batch slots"], layout: Layout
-    ) -> Slots:
-        """The slots after a prefill, given the position that each is to hold."""
-        start = layout.places(*key.shape[:2]).starts.max(axis=1, keepdims=True)
-        return Slots(KeysValues.of(take(key, start + held), take(value, start + held)), held)
+    @abc.abstractmethod
+    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], Array | float]:
+        """Where a new token goes, and the share of that entry that it takes over."""
+
+    def empty_state(
+        self, rows: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> tuple[Array, ...]:
+        zeros = jnp.zeros((rows, kv_heads, self.entries(capacity), head_dim), dtype)
+        return zeros, zeros, jnp.zeros((rows, self.entries(capacity)), jnp.int32)
 
     def step(
-        self, query: Heads, key: Heads, value: Heads, past: Slots, scoring: Scoring, layout: Layout
-    ) -> tuple[Heads, Slots]:
-        assert layout.position is not None
-        rows, (slot, share) = jnp.arange(len(key)), self.slot(layout.position)
+        self,
+        heads: tuple[Heads, Heads, Heads],
+        position: Int[Array, "rows"],
+        state: tuple[Array, ...],
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, tuple[Array, ...]]:
+        rows, (entry, share) = jnp.arange(len(position)), self.entry(position)
         share = jnp.reshape(share, (-1, 1, 1))
 
         def put(old: Array, new: Heads) -> Array:
-            mixed = (1 - share) * old[rows, :, slot] + share * new[:, 0]
-            return old.at[rows, :, slot].set(mixed.astype(old.dtype))
+            mixed = (1 - share) * old[rows, :, entry] + share * new[:, 0]
+            return old.at[rows, :, entry].set(mixed.astype(old.dtype))
 
-        memory = KeysValues(put(past.memory.keys, key), put(past.memory.values, value))
-        held = past.positions.at[rows, slot].set(layout.position)
-        ahead = (held - layout.position[:, None])[:, None]
-        output = read(query, *memory.heads(), held[:, None] >= 0, ahead, scoring, layout)
-        return output, Slots(memory, held)
+        kept = KeysValues(put(state[0], heads[1]), put(state[1], heads[2]))
+        ends = state[2].at[rows, entry].set(position + 1)
+        ahead = (ends - 1 - position[:, None])[:, None]
+        output = read(heads[0], *kept.heads(), ends[:, None] > 0, ahead, scoring, layout)
+        return output, (*kept, ends)
 
 
 def read(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from transformer_jax.layers.attention import kernels
-from transformer_jax.layers.attention.context import Layout, Places
+from transformer_jax.layers.attention.context import Layout, TokenPositions
 from transformer_jax.layers.attention.kernels import Heads, Scoring
 from transformer_jax.layers.attention.mechanisms import sparse
 from transformer_jax.layers.attention.mechanisms.full import for_each_head
@@ -17,7 +17,7 @@ from transformer_jax.layers.dropout import dropout, fold
 
 @dataclasses.dataclass(frozen=True)
 class Window(sparse.Sparse):
-    """A token reads those that are fewer than `size` places away."""
+    """A token reads those that are fewer than `size` positions away."""
 
     size: int
     global_tokens: int = 0
@@ -33,12 +33,12 @@ class Window(sparse.Sparse):
             if kernels.choose(query, key, windowed)[0] in kernels.FUSED:
                 return kernels.attend(query, key, value, windowed)
         length, causal = query.shape[1], layout.mask.causal
-        places, block = layout.places(len(query), length), min(max(self.size, 32), length)
+        tokens, block = layout.token_positions(len(query), length), min(max(self.size, 32), length)
         shifts = (1,) if block == length else (0, 1) if causal else (0, 1, 2)
         # Only the text that a block begins in can have global tokens beyond the block before.
         firsts = jnp.arange(0, length, block)
-        far = places.starts[:, firsts, None] + jnp.arange(self.global_tokens)
-        is_far = (places.starts[:, firsts, None] >= 0) & (far < firsts[:, None] - block)
+        far = tokens.starts[:, firsts, None] + jnp.arange(self.global_tokens)
+        is_far = (tokens.starts[:, firsts, None] >= 0) & (far < firsts[:, None] - block)
 
         def reachable(x: Array) -> Array:
             blocks, empty = sparse.cut(x, block), -1 if x.dtype.kind == "i" else 0
@@ -49,23 +49,23 @@ class Window(sparse.Sparse):
             return jnp.concatenate([*beside, distant.swapaxes(0, 1)], axis=2)
 
         def read(part: Any, scoring: Scoring) -> Heads:
-            (query, own), (key, value, theirs) = part
-            ahead = theirs.positions[:, None] - own.positions[..., None]
-            allowed = (jnp.abs(ahead) < self.size) | (theirs.positions < self.global_tokens)[
+            (query, of_queries), (key, value, of_keys) = part
+            ahead = of_keys.positions[:, None] - of_queries.positions[..., None]
+            allowed = (jnp.abs(ahead) < self.size) | (of_keys.positions < self.global_tokens)[
                 :, None
             ]
-            allowed &= (theirs.starts[:, None] == own.starts[..., None]) & (own.starts >= 0)[
-                ..., None
-            ]
+            allowed &= (of_keys.starts[:, None] == of_queries.starts[..., None]) & (
+                of_queries.starts >= 0
+            )[..., None]
             allowed &= ahead <= (0 if causal else length)
             return sparse.read(query, key, value, allowed, ahead, scoring, layout)
 
-        queries = jax.tree.map(lambda x: sparse.cut(x, block), (query, places))
-        keys = jax.tree.map(reachable, (key, value, places))
+        queries = jax.tree.map(lambda x: sparse.cut(x, block), (query, tokens))
+        keys = jax.tree.map(reachable, (key, value, tokens))
         output = sparse.block_by_block(read, (queries, keys), scoring, length)
         if causal or not self.global_tokens:
             return output
-        return self._with_global_queries(output, query, key, value, places, scoring, layout)
+        return self._with_global_queries(output, query, key, value, tokens, scoring, layout)
 
     def _with_global_queries(
         self,
@@ -73,12 +73,12 @@ class Window(sparse.Sparse):
         query: Heads,
         key: Heads,
         value: Heads,
-        places: Places,
+        tokens: TokenPositions,
         scoring: Scoring,
         layout: Layout,
     ) -> Heads:
         """Each key is scored by its own text's n-th token, so packing adds no cost."""
-        (positions, starts), texts = places, query.shape[1] + 1
+        (positions, starts), texts = tokens, query.shape[1] + 1
         key, value = (for_each_head(query, x).astype(jnp.float32) for x in (key, value))
 
         def over_text(reduce: Any, x: Array) -> Array:
@@ -102,14 +102,11 @@ class Window(sparse.Sparse):
 
         return jax.lax.scan(nth, output, jnp.arange(self.global_tokens))[0]
 
-    def remember(self, key: Heads, value: Heads, layout: Layout) -> sparse.Slots:
+    def entries(self, capacity: int) -> int:
         """The global tokens, and a ring of the window's size."""
-        count = (layout.places(*key.shape[:2]).starts >= 0).sum(axis=1, keepdims=True)
-        slots = jnp.arange(min(self.global_tokens + self.size, key.shape[1] + (layout.room or 0)))
-        laps = (count - 1 - slots) // self.size * (slots >= self.global_tokens)
-        return self.fill(key, value, jnp.where(slots < count, slots + laps * self.size, -1), layout)
+        return min(self.global_tokens + self.size, capacity)
 
-    def slot(self, position: Int[Array, "batch"]) -> tuple[Int[Array, "batch"], float]:
+    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], float]:
         in_ring = self.global_tokens + (position - self.global_tokens) % self.size
         return jnp.minimum(position, in_ring), 1.0
 

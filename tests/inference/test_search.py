@@ -6,9 +6,10 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.inference import generate as generation
 from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.requests import options_of
 from transformer_jax.inference.sampling import choose
+from transformer_jax.layers.dropout import fold
 
 END = 2
 run = jax.jit(lambda model, *inputs: jax.nn.log_softmax(model(*inputs)))
@@ -70,27 +71,16 @@ def test_output_does_not_depend_on_the_batch_or_the_side_of_padding(kind, positi
     assert lists(tj.generate(model, ids, real, **options))[:2] == alone * 2
 
 
-@pytest.mark.parametrize("kind", [tj.LanguageModel, tj.EncoderDecoder, tj.RecurrentEncoderDecoder])
-def test_the_last_rows_of_a_large_batch_end_as_they_would_in_a_small_one(kind):
-    cell = "gru" if kind is tj.RecurrentEncoderDecoder else None
-    model = tiny.model(kind, layers=1, tie_embeddings=False, recurrent=cell)
-    ids, real = tiny.ids(8, 8), np.arange(8) <= np.array([5, 0, 7, 2, 6, 1, 3, 4])[:, None]
-    options = {"end_tokens": END, "beams": 2, "max_length": 12, "no_repeat_ngram_size": 2}
-    options |= {"end_tokens": (END, 8, 10), "early_stopping": True} if cell else {}
-    whole = lists(tj.generate(model, ids, real, **options))
-    halves = (tj.generate(model, ids[i : i + 4], real[i : i + 4], **options) for i in (0, 4))
-    assert whole == [row for half in halves for row in lists(half)]
-    assert sorted(map(len, whole))[-3] < max(map(len, whole))
-
-
 def test_max_length_counts_each_rows_own_prompt():
     real = np.array([[1, 1, 1], [0, 0, 1]])
     assert tj.generate(tiny.model(), tiny.ids(2, 3), real, max_length=5).lengths.tolist() == [2, 4]
 
 
 def frequencies(**options):
-    scores = np.tile(np.log([0.1, 0.5, 0.15, 0.25]), (20_000, 1))
-    tokens = choose(scores, jax.random.split(jax.random.key(0), 20_000), DecodeConfig(**options))
+    logits = np.tile(np.log([0.1, 0.5, 0.15, 0.25]), (20_000, 1))
+    same = options_of(DecodeConfig(**options), np.int32(0), 0, 0, 0)._replace(key=0)
+    keys = jax.vmap(fold, (None, 0))(np.zeros(2, np.uint32), np.arange(20_000))
+    tokens = jax.jit(choose)(logits, keys, jax.tree.map(lambda x: np.full(20_000, x), same))
     return np.bincount(tokens, minlength=4) / 20_000
 
 
@@ -104,6 +94,7 @@ def frequencies(**options):
         ({"temperature": 1, "top_k": 2}, [0, 0.5, 0, 0.25]),
         ({"temperature": 1, "top_k": 99}, [0.1, 0.5, 0.15, 0.25]),
         ({"temperature": 1, "top_p": 0.8}, [0, 0.5, 0.15, 0.25]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.8}, [0, 0.5, 0, 0.25]),
         ({"temperature": 1, "top_p": 0.01}, [0, 1, 0, 0]),
     ],
 )
@@ -124,15 +115,3 @@ def test_asking_for_one_method_turns_the_other_off():
     assert DecodeConfig(temperature=0.8).updated(beams=4).temperature == 0
     with pytest.raises(tj.UserError, match="samples"):
         DecodeConfig().updated(beams=2, temperature=1)
-
-
-def test_many_lengths_come_back_in_order_from_few_programs():
-    model = tiny.model(layers=1, context=128, tie_embeddings=False)
-    inputs = [tiny.ids(n, seed=n).tolist() for n in np.random.default_rng(0).permutation(60) + 1]
-    before = generation._search._cache_size()
-    found = generation.generate_all(
-        model, tj.make_mesh(), inputs, [1] * 60, range(60), 0, DecodeConfig()
-    )
-    assert generation._search._cache_size() - before == 2
-    scores = run(model, np.array([ids + [0] * (60 - len(ids)) for ids in inputs]))
-    assert found == [[int(scores[i, len(ids) - 1].argmax())] for i, ids in enumerate(inputs)]

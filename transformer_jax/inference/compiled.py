@@ -1,0 +1,76 @@
+"""The programs of generation, compiled for one model on one mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.inference import programs
+from transformer_jax.inference.state import Method, State
+from transformer_jax.models.text import Decodable
+
+
+class Programs(NamedTuple):
+    """Those that need the model take its arrays first. A state's memory is reused for the next."""
+
+    empty_state: Callable[..., State]
+    resized: Callable[..., State]
+    read_source: Callable[..., Any]
+    admit: Callable[..., State]
+    deactivate: Callable[..., State]
+    prefill: Callable[..., State]
+    advance: Callable[..., tuple[State, programs.Progress]]
+    verify: Callable[..., tuple[State, programs.Progress]]
+
+
+def compile_for(model: Decodable, mesh: Mesh, method: Method) -> tuple[list[Any], Programs]:
+    """The model's arrays and its programs. Flattening a model at every call would take too long."""
+    arrays, structure = jax.tree.flatten(model)
+    return arrays, _programs(structure, mesh, method)
+
+
+@functools.lru_cache(maxsize=64)
+def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
+    def compiled(function: Callable[..., Any], **options: Any) -> Any:
+        def run(arrays: list[Any], *arguments: Any) -> Any:
+            return _placed(function(structure.unflatten(arrays), *arguments))
+
+        run.__name__ = function.__name__
+        return jax.jit(run, **options)
+
+    def with_method(function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(function)(lambda model, *rest: function(model, method, *rest))
+
+    def read_source(model: Any, source: jax.Array, mask: jax.Array) -> Any:
+        return model.read_source(*(sharding.constrain(x, "batch") for x in (source, mask)))
+
+    def admit(*arguments: Any) -> Any:
+        return _placed(programs.admit(*arguments))
+
+    def deactivate(state: State, stopped: jax.Array) -> Any:
+        return _placed(state._replace(active=state.active & ~stopped))
+
+    return Programs(
+        compiled(with_method(programs.empty_state), static_argnums=1),
+        compiled(with_method(programs.resized), static_argnums=1),
+        compiled(read_source),
+        jax.jit(admit, donate_argnums=0),
+        jax.jit(deactivate, donate_argnums=0),
+        compiled(programs.prefill, donate_argnums=1),
+        compiled(with_method(programs.advance), donate_argnums=1),
+        compiled(with_method(programs.verify), donate_argnums=1),
+    )
+
+
+def _placed(result: Any) -> Any:
+    """Slots are split over the devices, and keys by their heads. The progress is on every host."""
+
+    def place(part: Any) -> Any:
+        if isinstance(part, programs.Progress):
+            return jax.tree.map(sharding.constrain, part)
+        return sharding.constrain(part, "batch", *["heads"] * (part.ndim == 4))
+
+    return jax.tree.map(place, result, is_leaf=lambda part: isinstance(part, programs.Progress))

@@ -1,0 +1,255 @@
+"""The engine: it keeps a batch of slots busy with requests, whatever their lengths.
+
+A finished sequence gives its slot to the next request. The device runs steps by itself until enough
+slots are free, or a listener is waiting for tokens.
+"""
+
+import collections
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.hardware.compute import DEFAULT
+from transformer_jax.inference import compiled, shapes
+from transformer_jax.inference.guessing import Guesser
+from transformer_jax.inference.programs import Progress, Prompts, Shape
+from transformer_jax.inference.requests import OPTION_TYPES, Output, Request, Running
+from transformer_jax.inference.state import Method, Options, State
+from transformer_jax.models.text import Decodable, check_ids
+
+UNLIMITED = 2**30
+
+
+class Engine:
+    """`submit` requests, and call `step` while it is `busy`. One thread may use it at a time."""
+
+    def __init__(
+        self, model: Decodable, mesh: Mesh, method: Method, guesser: Guesser | None = None
+    ) -> None:
+        self.model, self.mesh, self.method, self.guesser = model, mesh, method, guesser
+        self._arrays, self._programs = compiled.compile_for(model, mesh, method)
+        self._sizer = shapes.Sizer(model, self._arrays, method, sharding.shards(mesh, "batch"))
+        self._waiting: collections.deque[Running] = collections.deque()
+        self._slots: list[Running | None] = []
+        self._cached: list[list[int]] = []
+        """The tokens in each slot's cache, which a request that begins with them need not read."""
+        self._shape: Shape | None = None
+        self._state: State
+
+    def submit(self, request: Request) -> None:
+        config = request.config
+        forced = config.forced_first_token or 0, config.forced_last_token or 0
+        check_ids(np.array([*request.prompt, *forced]), self.model.vocabulary)
+        if request.source is not None and request.source.ndim == 1:
+            check_ids(request.source, self.model.vocabulary)
+        if request.limit > 0:
+            self._waiting.append(Running(request, self.model.config.context))
+        else:
+            request.outputs = [Output([], [])]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting) or any(self._slots)
+
+    def run(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.submit(request)
+        while self.busy:
+            self.step()
+
+    def step(self, max_steps: int = UNLIMITED) -> list[Request]:
+        """Fills the free slots, generates for a while, and returns the requests that are done."""
+        with jax.set_mesh(self.mesh):
+            self._fit_shape()
+            self._admit()
+            return self._collect(self._generate(max_steps))
+
+    def cancel(self, request: Request) -> None:
+        self._waiting = collections.deque(x for x in self._waiting if x.request is not request)
+        with jax.set_mesh(self.mesh):
+            self._stop([i for i, x in enumerate(self._slots) if x and x.request is request])
+
+    def _fit_shape(self) -> None:
+        running = [x for x in self._slots if x]
+        shape = self._sizer.choose(self._shape, running, self._waiting)
+        if shape == self._shape:
+            return
+        by_use = sorted(
+            range(len(self._slots)), key=lambda i: (not self._slots[i], -len(self._cached[i]))
+        )
+        kept = [i for i in by_use if self._slots[i] or self._cached[i]][: shape.slots]
+        if kept:
+            index = np.array(kept + [UNLIMITED] * (shape.slots - len(kept)), np.int32)
+            self._state = self._programs.resized(self._arrays, shape, self._state, index)
+        else:
+            self._state = self._programs.empty_state(self._arrays, shape)
+        spare, self._shape = shape.slots - len(kept), shape
+        self._slots = [self._slots[i] for i in kept] + [None] * spare
+        self._cached = [self._cached[i][: shape.size] for i in kept] + [[]] * spare
+
+    def _admit(self) -> None:
+        assert self._shape is not None
+        shape, free = self._shape, [i for i, running in enumerate(self._slots) if not running]
+        rows, unread = self._sizer.admitted_at_once(shape), {}
+        while self._waiting and len(free) >= min(max(shape.slots // 4, 1), len(self._waiting)):
+            group: dict[int, Running] = {}
+            cached = []
+            while free and len(group) < rows and self._waiting:
+                if not shapes.holds(shape, self._waiting[0]):
+                    break
+                running = self._waiting.popleft()
+                tokens = running.tokens[running.unread : -1]
+                slot, reused = self._best_slot(free, tokens)
+                free.remove(slot)
+                group[slot] = self._slots[slot] = running
+                self._cached[slot], unread[slot] = [], tokens[reused:]
+                cached.append(reused)
+            if not group:
+                break
+            self._start(group, cached, rows)
+        self._prefill({slot: tokens for slot, tokens in unread.items() if tokens})
+
+    def _best_slot(self, free: list[int], tokens: list[int]) -> tuple[int, int]:
+        """The free slot whose cache has most of the tokens already, and their number."""
+
+        def shared(slot: int) -> int:
+            pairs = enumerate(zip(self._cached[slot], tokens, strict=False))
+            return next(
+                (i for i, (a, b) in pairs if a != b), min(len(self._cached[slot]), len(tokens))
+            )
+
+        slot = max((i for i in free if self._cached[i]), key=shared, default=free[0])
+        return slot, shared(slot)
+
+    def _start(self, group: dict[int, Running], cached: list[int], rows: int) -> None:
+        assert self._shape is not None
+        members, sources = list(group.values()), ()
+        columns = zip(*(running.options for running in members), strict=True)
+        options = (_padded(x, rows, kind) for x, kind in zip(columns, OPTION_TYPES, strict=True))
+        prompts = Prompts(
+            _padded(list(group), rows, fill=UNLIMITED),
+            _table([running.tokens for running in members], rows, (self._shape.size,)),
+            _padded([running.length for running in members], rows),
+            _padded(cached, rows),
+            Options(*options),  # type: ignore[arg-type]
+        )
+        if source_shape := self._shape.source:
+            inputs = [running.request.source for running in members]
+            mask = np.arange(source_shape[0]) < _padded(list(map(len, inputs)), rows)[:, None]  # type: ignore[arg-type]
+            table = _table(inputs, rows, source_shape)
+            sources = self._programs.read_source(self._arrays, table, mask)
+        self._state = self._programs.admit(self._state, prompts, sources)
+
+    def _prefill(self, unread: dict[int, list[int]]) -> None:
+        if not unread:
+            return
+        assert self._shape is not None
+        rows, chunk = self._sizer.prefill_shape(self._shape, list(map(len, unread.values())))
+        while unread:
+            slots = sorted(unread, key=lambda slot: -len(unread[slot]))[:rows]
+            ids = [unread[slot][:chunk] for slot in slots]
+            self._state = self._programs.prefill(
+                self._arrays,
+                self._state,
+                _padded(slots, rows, fill=UNLIMITED),
+                _table(ids, rows, (chunk,)),
+                _padded(list(map(len, ids)), rows),
+            )
+            unread |= {slot: unread[slot][chunk:] for slot in slots}
+            unread = {slot: tokens for slot, tokens in unread.items() if tokens}
+
+    def _generate(self, max_steps: int) -> Progress:
+        assert self._shape is not None
+        running = {i: x for i, x in enumerate(self._slots) if x}
+        if any(x.request.on_token for x in running.values()) and self.method.beams == 1:
+            max_steps = min(max_steps, DEFAULT.platform.streamed_steps)
+        if self.guesser and self._can_guess(list(running.values())):
+            if guessed := self.guesser.guess(running):
+                guesses = np.zeros((len(self._slots), self.guesser.width), np.int32)
+                for slot, ids in guessed.items():
+                    guesses[slot, : len(ids)] = ids
+                self._state, progress = self._programs.verify(self._arrays, self._state, guesses)
+                return Progress(*jax.device_get(progress))
+            max_steps = min(max_steps, self.guesser.steps_between_tries)
+        min_active = self._sizer.wake_at(self._shape, len(running), len(self._waiting))
+        limits = np.int32(max_steps), np.int32(min_active)
+        self._state, progress = self._programs.advance(self._arrays, self._state, *limits)
+        return Progress(*jax.device_get(progress))
+
+    def _can_guess(self, running: list[Running]) -> bool:
+        assert self._shape is not None and self.guesser is not None
+        size = self._shape.size - self.guesser.width - 1
+        fits = all(x.length <= size or x.pause_length <= self._shape.size for x in running)
+        pays = self.guesser.pays(len(self._slots), self._sizer.weight_bytes, running)
+        return fits and pays and self.method.beams == 1 and self._state.cache.can_rewind
+
+    def _collect(self, progress: Progress) -> list[Request]:
+        self._sizer.count(int(progress.steps))
+        active, lengths = progress.active.tolist(), progress.lengths.tolist()
+        searches, done, stopped = self.method.beams > 1, [], []
+        for slot, running in enumerate(self._slots):
+            if running is None:
+                continue
+            running.length = lengths[slot]
+            if active[slot] and (searches or not (running.request.on_token or self.guesser)):
+                continue
+            outputs = _new_tokens(progress, slot, len(running.tokens))
+            before = running.output
+            if running.extend(*outputs[0]):
+                stopped.append(slot)
+            elif active[slot]:
+                continue
+            elif not running.is_complete and outputs[0].tokens:  # The context is full.
+                self._slots[slot] = None
+                running.begin_window()
+                self._waiting.appendleft(running)
+                continue
+            others = [Output(before.tokens + a, before.logprobs + b) for a, b in outputs[1:]]
+            running.request.outputs = [running.output, *others]
+            done.append(running.request)
+            self._release(slot)
+        self._stop([slot for slot in stopped if active[slot]])
+        return done
+
+    def _release(self, slot: int) -> None:
+        running, self._slots[slot] = self._slots[slot], None
+        reusable = self.method.beams == 1 and not self.model.has_encoder
+        if running and reusable and self._state.cache.can_rewind:
+            self._cached[slot] = running.tokens[running.unread : -1]
+
+    def _stop(self, slots: list[int]) -> None:
+        if slots:
+            stopped = np.isin(np.arange(len(self._slots)), slots)
+            self._state = self._programs.deactivate(self._state, stopped)
+            for slot in slots:
+                self._release(slot)
+
+
+def _new_tokens(progress: Progress, slot: int, known: int) -> list[Output]:
+    """What each of a slot's sequences has after its first `known` tokens."""
+    tokens, logprobs, lengths = (x[slot] for x in progress.outputs)
+    return [
+        Output(tokens[i, known:length].tolist(), logprobs[i, known:length].tolist())
+        for i, length in enumerate(lengths.tolist())
+        if i == 0 or progress.found[slot, i]
+    ]
+
+
+def _padded(
+    values: Sequence[object], rows: int, dtype: object = "int32", fill: int = 0
+) -> np.ndarray:
+    given = np.array(values, dtype)  # type: ignore[call-overload]
+    padded = np.full((rows, *given.shape[1:]), fill, given.dtype)
+    padded[: len(given)] = given
+    return padded
+
+
+def _table(sequences: Sequence[object], rows: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Sequences of ids or of vectors, padded with zeros."""
+    table = np.zeros((rows, *shape), np.float32 if shape[1:] else np.int32)
+    for row, sequence in zip(table, sequences, strict=False):
+        row[: len(sequence)] = sequence  # type: ignore[arg-type]
+    return table

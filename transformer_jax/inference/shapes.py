@@ -1,0 +1,127 @@
+"""Chooses the engine's shapes from a few fixed sizes, since each new one costs a compilation."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from transformer_jax.hardware.compute import DEFAULT
+from transformer_jax.inference.batching import power_of_two
+from transformer_jax.inference.programs import Shape
+from transformer_jax.inference.requests import Running
+from transformer_jax.inference.state import Method
+from transformer_jax.models.text import Decodable
+
+USUAL_OUTPUT = 256
+"""A sequence starts with space for at most this many new tokens, and gets more when it needs it."""
+WASTE_LIMIT = 2e10
+"""A shape shrinks once it has cost this many bytes of work for nothing, which is about as long as
+a CPU takes to compile a smaller one."""
+
+
+def holds(shape: Shape, running: Running) -> bool:
+    source = running.request.source
+    return running.length < shape.size and (source is None or len(source) <= shape.source[0])
+
+
+class Sizer:
+    def __init__(self, model: Decodable, arrays: list[Any], method: Method, devices: int) -> None:
+        self._config, self._beams, self._devices = model.config, method.beams, devices
+        self._platform = DEFAULT.platform
+        self.weight_bytes = sum(x.size * x.dtype.itemsize for x in arrays)
+        self._waste = self._waste_a_step = 0.0
+
+    def choose(
+        self, current: Shape | None, running: Sequence[Running], waiting: Collection[Running]
+    ) -> Shape:
+        """The current shape, unless it is too small or has been too large for too long."""
+        next_in_line = itertools.islice(
+            waiting,
+            self.admitted_at_once(current)
+            if running and current
+            else self._platform.decode_rows // self._beams + 1,
+        )
+        needed = self._needed([*running, *next_in_line], len(running) + len(waiting))
+        needed = needed._replace(slots=max(needed.slots, self._slots_for(len(running))))
+        if current is None or not running or self._waste > WASTE_LIMIT:
+            self._waste = self._waste_a_step = 0
+            return needed
+        if needed.size > current.size or needed.source > current.source:
+            return needed
+        self._waste_a_step = max(self._cost(current) - self._cost(needed), 0)
+        return current._replace(slots=max(current.slots, needed.slots))
+
+    def count(self, steps: int) -> None:
+        self._waste += steps * self._waste_a_step
+
+    def admitted_at_once(self, shape: Shape) -> int:
+        """Requests start in groups, so that an encoder reads several at a time."""
+        return max(shape.slots // 4, self._devices) if shape.source else shape.slots
+
+    def wake_at(self, shape: Shape, running: int, waiting: int) -> int:
+        """The number of active slots at which the host has something to do."""
+        if waiting:
+            group = min(max(shape.slots // 4, 1), waiting)
+            return max(min(shape.slots - group, running - 1), 0)
+        return running // 4 if shape.slots >= 8 * self._devices else 0
+
+    def prefill_shape(self, shape: Shape, lengths: list[int]) -> tuple[int, int]:
+        """The rows and the chunk's length with which prompts are read soonest."""
+        *chunks, tokens = self._platform.prefill_tokens
+
+        def cost(option: tuple[int, int]) -> float:
+            rows, chunk = option
+            pieces = [math.ceil(length / chunk) for length in lengths]
+            return max(*pieces, math.ceil(sum(pieces) / rows)) * (rows * chunk + tokens / 4)
+
+        longest = min(shape.size, self._config.context)
+        sizes = {min(chunk, longest) for chunk in chunks}
+        return min(
+            ((min(shape.slots, max(tokens // n, 1) * self._devices), n) for n in sorted(sizes)),
+            key=cost,
+        )
+
+    def _needed(self, members: Sequence[Running], requests: int) -> Shape:
+        source = max(map(self._source_shape, members))
+        shape = Shape(0, _tier(max(map(self._expected_length, members))), source)
+        fitting = self._platform.cache_bytes // self._cache_bytes(shape)
+        most = max(min(self._platform.decode_rows // self._beams, fitting), 1)
+        most = 1 << (most.bit_length() - 1)
+        return shape._replace(slots=min(self._slots_for(requests), most * self._devices))
+
+    def _slots_for(self, requests: int) -> int:
+        return self._devices * power_of_two(math.ceil(requests / self._devices))
+
+    def _source_shape(self, running: Running) -> tuple[int, ...]:
+        source = running.request.source
+        if source is None or source.ndim > 1:
+            return () if source is None else source.shape
+        return (min(power_of_two(len(source), 16), max(self._config.context, len(source))),)
+
+    def _expected_length(self, running: Running) -> int:
+        """A translation is seldom half as long again as its source."""
+        source = self._source_shape(running)
+        usual = min(source[0] * 3 // 2 - 1, USUAL_OUTPUT) if source else USUAL_OUTPUT
+        expected = len(running.request.prompt) + usual
+        while expected <= running.length:
+            expected *= 2
+        return min(expected, running.pause_length)
+
+    def _cache_bytes(self, shape: Shape) -> int:
+        """Of one slot."""
+        config = self._config
+        positions = min(shape.size, config.context) * self._beams + sum(shape.source[:1])
+        layers = config.decoder_layers or config.layers
+        return 8 * layers * config.num_kv_heads * config.head_dim * positions
+
+    def _cost(self, shape: Shape) -> float:
+        """A step's work, in bytes read. A few rows cost no more than reading the weights once."""
+        rows = shape.slots * self._beams / self._devices
+        passes = max(rows / self._platform.free_rows, 1)
+        return passes * self.weight_bytes + shape.slots * self._cache_bytes(shape)
+
+
+def _tier(length: int) -> int:
+    """The next of 16, 24, 32, 48, 64, 96 and so on."""
+    above = power_of_two(length, 16)
+    return above * 3 // 4 if 16 < length <= above * 3 // 4 else above
