@@ -117,7 +117,7 @@ def test_an_end_token_within_a_document_is_read_and_does_not_begin_another():
 def test_the_most_documents_in_a_row_are_those_of_a_search_of_every_window(lengths, context):
     owners = np.repeat(np.arange(len(lengths)), lengths)
     expected = max(len(set(owners[start : start + context])) for start in range(len(owners)))
-    assert batches_module._most_documents(np.array(lengths), context) == expected
+    assert batches_module._max_documents(np.array(lengths), context) == expected
 
 
 def test_a_batch_gives_the_lengths_of_its_packed_documents(documents_file):
@@ -131,3 +131,22 @@ def test_peeking_finds_the_longest_rows_however_rare():
     examples = Listed([{"inputs": np.ones(n, int)} for n in [4] * 200 + [60] * 4])
     rows, row = batches_module.peek(ExampleBatches(examples, BatchSize(examples=4), 64, False))
     assert (rows, row["inputs"].shape) == (4, (1, 64))
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=40), sizes, st.booleans())
+def test_an_array_for_each_example_lines_up_with_its_segment_id(lengths, size, pack):
+    listed = [
+        {"inputs": np.full(length, n), "pair": [n, length], "weights": 1.0}
+        for n, length in enumerate(lengths)
+    ]
+    batches, found = ExampleBatches(Listed(listed, ("pair", "weights")), size, 64, pack), []
+    for step in range(batches.per_epoch):
+        batch = batches.get(step, lambda rows: np.arange(rows + 1))
+        assert batch["weights"].sum(axis=1).tolist() == batch["segments"].max(axis=1).tolist()
+        for row, index in np.argwhere(batch["weights"]):
+            n, length = batch["pair"][row, index]
+            assert (
+                batch["inputs"][row][batch["segments"][row] == index + 1].tolist() == [n] * length
+            )
+            found.append(n)
+    assert sorted(found) == list(range(len(lengths)))

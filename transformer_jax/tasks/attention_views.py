@@ -10,12 +10,13 @@ from jaxtyping import Float, UInt8
 from transformer_jax.data.tokenizers.spelling import Spelled
 from transformer_jax.errors import UserError
 from transformer_jax.layers.attention import probe
+from transformer_jax.utils.flax import nnx
 
-MOST_TOKENS = 600
+MAX_TOKENS = 600
 
 
 class Patches(NamedTuple):
-    """A picture, whose patches are a view's last keys, row by row."""
+    """The picture behind a view. The view's last keys are its patches, row by row."""
 
     pixels: UInt8[np.ndarray, "height width 3"]
     rows: int
@@ -23,6 +24,8 @@ class Patches(NamedTuple):
 
 
 class View(NamedTuple):
+    """The weights of one kind of attention, with a label for each query and key."""
+
     name: str
     """`encoder`, `decoder` or `cross`."""
     queries: list[str]
@@ -33,31 +36,37 @@ class View(NamedTuple):
 
 
 def check_length(tokens: int, context: int) -> None:
-    if tokens > (most := min(context, MOST_TOKENS)):
+    if tokens > (limit := min(context, MAX_TOKENS)):
         raise UserError(
-            f"The input has {tokens} tokens, and at most {most} can be shown. Shorten it."
+            f"The input has {tokens} tokens, and at most {limit} can be shown. Shorten it."
         )
 
 
 def weights_of_one(
-    model: Any, inputs: Sequence[Any], run: Callable[..., Any] | None = None, skipped: str = ""
+    model: nnx.Module,
+    inputs: Sequence[Any],
+    run: Callable[..., Any] | None = None,
+    skipped: str = "",
 ) -> dict[str, list[np.ndarray]]:
-    """Each layer's weights when `run(model, *inputs)`, or else the model, gets a batch of one."""
+    """Each layer's attention weights on a batch of one, by view, apart from the `skipped` view.
 
-    def look(model: Any, batch: Any) -> Any:
-        kinds = probe.attention_weights(model, lambda m: run(m, *batch) if run else m(*batch))
-        return {name: layers for name, layers in kinds.items() if name != skipped}
+    The model is called with `inputs`, unless `run(model, *inputs)` is to call it.
+    """
 
-    found = jax.device_get(jax.jit(look)(model, [np.asarray(x)[None] for x in inputs]))
-    if not found:
+    def collect(model: nnx.Module, batch: Any) -> Any:
+        views = probe.attention_weights(model, lambda m: run(m, *batch) if run else m(*batch))
+        return {name: layers for name, layers in views.items() if name != skipped}
+
+    weights = jax.device_get(jax.jit(collect)(model, [np.asarray(x)[None] for x in inputs]))
+    if not weights:
         raise UserError("This model has no attention to show. Choose one that has.")
-    return dict(found)
+    return dict(weights)
 
 
 def labelled(
     weights: Mapping[str, Sequence[np.ndarray]], **sides: tuple[Spelled, Spelled]
 ) -> list[View]:
-    """Given each view's queries and keys. Tokens that share a label share a row and a column."""
+    """Labels each view's queries and keys. Tokens that spell one character are merged."""
     views = []
     for name, (queries, keys) in sides.items():
         if name in weights:

@@ -1,4 +1,4 @@
-"""What a task gives the trainer and the commands."""
+"""The interface between a task and the trainer, the predictor and the commands."""
 
 import abc
 import dataclasses
@@ -6,10 +6,11 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self
 
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
+from typing_extensions import TypeVar
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import fasta
@@ -26,11 +27,15 @@ from transformer_jax.tasks.attention_views import View
 from transformer_jax.utils.flax import nnx
 from transformer_jax.utils.settings import Settings
 
+Model = TypeVar("Model", bound=nnx.Module, default=Any)
 Batch = Mapping[str, Any]
-"""Arrays with the same number of rows. A row of zeros is padding, and weighs nothing."""
+"""Arrays with the same number of rows. A row of zeros is padding, and has no weight."""
+Inputs = Mapping[int, Any]
+"""What to predict for, by number. The number names an input in messages, and seeds its sampling."""
 Scores = dict[str, Any]
 Result = dict[str, Any]
 Samples = list[dict[str, str]]
+PlotKind = Literal["bars", "pictures", "boxes", "contact map", "forecast", "ranking"]
 
 TASKS: dict[str, type["Task"]] = {}
 FACTS, HELD_OUT = "task.json", "held-out.jsonl"
@@ -47,24 +52,28 @@ class Setup(Settings):
 
 
 class Loss(NamedTuple):
-    """Sums, never means, so that batches split in any way add up to the same."""
+    """The loss of a batch, as sums. Microbatches and devices add them up, and then divide once.
+
+    `objective` is what training minimises, and `total` is the loss that is reported. `weight` is
+    the number of tokens or examples that were summed. `metrics` holds any further sums by name.
+
+        Loss(total, total, weights.sum(), {"accuracy": (is_right * weights).sum()})
+    """
 
     objective: Float[Array, ""]
-    """What training minimises."""
     total: Float[Array, ""]
-    """What is reported: the objective without label smoothing. It need not have a gradient."""
+    """The objective without label smoothing. It need not have a gradient."""
     weight: Float[Array, ""]
-    """The number of real tokens or examples."""
     metrics: Mapping[str, Float[Array, ""]] = {}
-    """Further sums by name, such as of right answers. Each is logged divided by `weight`."""
+    """Each is logged after it has been divided by `weight`."""
 
 
 class TaskAssets(NamedTuple):
-    """What a trained model brings beside its weights."""
+    """What a trained model needs beside its weights."""
 
     tokenizer: Tokenizer | None
     facts: dict[str, Any]
-    """What its task learned from the data, such as the labels."""
+    """What the task learned from the data, such as the labels. A run stores it as task.json."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,30 +81,37 @@ class TrainingData:
     batches: Batches
     valid: Sequence[Any]
     fingerprints: dict[str, str]
-    """A digest of what each setting's files hold. A run resumes only if these are the same."""
+    """A digest of the files behind each data setting. A run resumes only if none has changed."""
 
 
-class Task(abc.ABC):
-    """A subclass with a `name` can be chosen by the setting `task`."""
+class Task(abc.ABC, Generic[Model]):
+    """What a model is trained and used for. A subclass with a `name` is a value of `task`.
+
+    Every task defines `build` and `predict`. One that can be trained also defines `prepare`,
+    `sketch`, `read`, `batches`, `loss`, `work` and `assess`. The other methods have defaults.
+    """
 
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     body: ClassVar[str]
-    """The kind of model, such as "encoder". Tasks of one body can start from each other."""
+    """The kind of model, such as "encoder". Tasks with the same body can start from each other."""
     weighs: ClassVar[str | None] = None
-    """What a loss's weight counts, if that is worth reporting."""
+    """What `Loss.weight` counts, such as "tokens", if `evaluate` should report that count."""
     reads_text: ClassVar[bool] = True
-    """Otherwise it has no tokenizer."""
+    """Whether the task has a tokenizer."""
     takes_files: ClassVar[bool] = False
-    """An input is a whole file, given by its path."""
+    """Whether each input is a whole file, given by its path."""
     splits_itself: ClassVar[bool] = False
-    """A part of `data.train` is kept for testing, and scored unless there is a `data.test`."""
+    """Whether the task keeps a part of `data.train` to test on when there is no `data.test`."""
     one_line: ClassVar[bool] = True
-    """The command line prints each result on one line."""
+    """Whether the command line escapes line breaks, so that each result takes one line."""
+    plot: ClassVar[PlotKind | None] = None
+    """How `predict --plot` draws the results."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "name" in vars(cls):
-            TASKS.update(dict.fromkeys((cls.name, *vars(cls).get("aliases", ())), cls))
+            _register(cls, (cls.name, *vars(cls).get("aliases", ())))
 
     def __init__(self, setup: Setup, known: TaskAssets) -> None:
         self.setup, self.assets, self.facts = setup, known, known.facts
@@ -111,128 +127,159 @@ class Task(abc.ABC):
     def vocabulary(self) -> int:
         return self.setup.model.vocabulary or self.tokenizer.size
 
-    # Training
-
-    @classmethod
-    def variant(cls, data: DataConfig) -> type["Task"]:
-        """The task that suits the training data, where a near relative does better."""
-        return cls
-
-    @classmethod
-    @abc.abstractmethod
-    def prepare(
-        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
-    ) -> tuple[Self, TrainingData]:
-        """Reads the training data. `known` is from the model that training goes on from."""
-
-    @classmethod
-    @abc.abstractmethod
-    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        """The task without its data, and the shapes of its largest batch, for planning."""
-
-    @abc.abstractmethod
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module:
-        """The untrained model."""
-
-    @abc.abstractmethod
-    def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
-    ) -> Loss:
-        """Summed over a batch. With a key, the model trains."""
-
-    @abc.abstractmethod
-    def work(self, batch: Batch) -> Work:
-        """What each row of a batch with these shapes costs."""
-
-    def tokens(self, batch: Batch) -> Array:
-        """The real tokens of a batch that go through the last stack, for the figures of speed."""
-        return (batch.get("segments", batch["weights"]) > 0).sum()  # type: ignore[no-any-return]
-
-    def files(self, data: TrainingData) -> dict[str, str]:
-        """What a run folder holds of the task, by file name."""
-        kept = (self.tokenizer.files() if self.reads_text else {}) | {FACTS: json.dumps(self.facts)}
-        if not (self.setup.data.valid or self.splits_itself):
-            rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in data.valid)
-            kept[HELD_OUT] = "".join(f"{row}\n" for row in rows)
-        return kept
-
-    def as_row(self, example: Any) -> dict[str, Any]:
-        """An example as a JSON object that `read` takes."""
-        return dict(example._asdict())
-
-    # Scoring
-
-    @abc.abstractmethod
-    def read(self, spec: str, config: DataConfig) -> Sequence[Any]:
-        """The examples of a validation or test split."""
-
-    @abc.abstractmethod
-    def batches(self, examples: Sequence[Any], size: BatchSize) -> Batches:
-        """Batches of which one epoch holds each example once."""
-
-    @abc.abstractmethod
-    def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Any], loss: float
-    ) -> tuple[Scores, Samples]:
-        """The task's own scores, given the mean loss, and a few predictions to show."""
-
-    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Any]) -> Samples:
-        """Outputs for the report that take work of their own, beyond those of `assess`."""
+    @property
+    def labels(self) -> list[str]:
+        """The name of each output of the model's head, if they have names."""
         return []
 
     # Predicting
 
     @abc.abstractmethod
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> Model:
+        """Returns the untrained model."""
+
+    @abc.abstractmethod
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: Model, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
-        """One result for each input. Its number, from 0, names it in messages and seeds it."""
+        """Returns a dict for each input, in order, as `predict --json` prints it.
+
+        `inputs` maps each input's number, counted from 0, to the input.
+        """
 
     def stream(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig, write: Callable[[str], Any]
+        self,
+        model: Model,
+        mesh: Mesh,
+        given: Any,
+        decode: DecodeConfig,
+        write: Callable[[str], Any],
     ) -> None:
-        """Writes what `show` gives for one input, in pieces if they come one by one."""
+        """Calls `write` with the text that `show` gives for one input, piece by piece if it can."""
         write(self.show(given, self.predict(model, mesh, {0: given}, decode)[0]))
 
-    def attention(self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
-        """The model's attention weights on one input."""
+    def attention(self, model: Model, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
+        """Returns the model's attention weights on one input."""
         raise UserError(f"The task {self.name} does not show its attention.")
 
     def inputs_at(self, place: str) -> Iterable[str]:
-        """The inputs in a file, folder or glob: for text, each line, or each record of FASTA."""
-        found, encoding = files.find(place), self.setup.data.encoding
+        """Returns the inputs in a file, folder or glob: its lines, or its FASTA records."""
+        matches, encoding = files.find(place), self.setup.data.encoding
         if self.takes_files:
-            return [file.name for file in found]
+            return [file.name for file in matches]
         return itertools.chain.from_iterable(
             fasta.read(file, encoding)
             if file.suffix in fasta.SUFFIXES
             else files.without_line_feeds(file.lines(encoding))
-            for file in found
+            for file in matches
         )
 
     def is_one(self, inputs: Any) -> bool:
-        """Whether a caller has given one input, and not a list of them."""
+        """Returns whether a caller passed a single input rather than a list of them."""
         return isinstance(inputs, str | Mapping) or (
             self.takes_files and isinstance(inputs, os.PathLike)
         )
 
     def brief(self, result: Result) -> Any:
-        """The main part of a result: what calling a loaded model returns."""
+        """Returns the main part of a result, which is what calling a loaded model gives."""
         return result["text"]
 
     def show(self, given: Any, result: Result) -> str:
-        """A result as the command line prints it."""
+        """Returns the result for an input as the command line prints it."""
         return str(self.brief(result))
 
-    # Exporting
+    def for_export(self) -> tuple[str, Tokenizer | None, DecodeConfig]:
+        """Returns the task's name, tokenizer and decoding settings as an export should have them.
 
-    @property
-    def labels(self) -> list[str]:
+        With these, transformers encodes inputs and generates outputs as this task does.
+        """
+        return self.name, self.assets.tokenizer, self.setup.decode
+
+    # Training and scoring
+
+    @classmethod
+    def variant(cls, data: DataConfig) -> type["Task"]:
+        """Returns the task to train on this data: this one, or a related one that suits it."""
+        return cls
+
+    @classmethod
+    def prepare(
+        cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
+    ) -> tuple[Self, TrainingData]:
+        """Reads the training data, and returns the task with its batches and validation examples.
+
+        `known` has the tokenizer and facts of the model that training starts from, if any.
+        """
+        raise cls._only_predicts("prepare")
+
+    @classmethod
+    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
+        """Returns the task and the shapes of its largest batch without reading data, for `plan`."""
+        raise cls._only_predicts("sketch")
+
+    def read(self, spec: str, config: DataConfig) -> Sequence[Any]:
+        """Returns the examples in the files that `spec`, such as `data.test`, names."""
+        raise self._only_predicts("read")
+
+    def batches(self, examples: Sequence[Any], size: BatchSize) -> Batches:
+        """Returns batches for scoring. One epoch of them holds each example once."""
+        raise self._only_predicts("batches")
+
+    def loss(
+        self, model: Model, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+    ) -> Loss:
+        """Returns the loss, summed over a batch. Dropout is on only if there is a key."""
+        raise self._only_predicts("loss")
+
+    def work(self, batch: Batch) -> Work:
+        """Returns the compute and memory that one row of a batch with these shapes takes."""
+        raise self._only_predicts("work")
+
+    def assess(
+        self, model: Model, mesh: Mesh, examples: Sequence[Any], loss: float
+    ) -> tuple[Scores, Samples]:
+        """Returns the task's scores on examples whose mean loss is `loss`, and some predictions."""
+        raise self._only_predicts("assess")
+
+    def samples(self, model: Model, mesh: Mesh, examples: Sequence[Any]) -> Samples:
+        """Returns further outputs for a run's report, which `evaluate` need not compute."""
         return []
 
-    def for_export(self) -> tuple[str, Tokenizer | None, DecodeConfig]:
-        """The task's name among the families, and all that makes others read and write as we do."""
-        return self.name, self.assets.tokenizer, self.setup.decode
+    def tokens(self, batch: Batch) -> Array:
+        """Returns how many tokens, padding aside, the last stack reads. Throughput counts these."""
+        return (batch.get("segments", batch["weights"]) > 0).sum()  # type: ignore[no-any-return]
+
+    def files(self, data: TrainingData) -> dict[str, str]:
+        """Returns the text of each file that the task keeps in a run folder, by file name."""
+        texts = self.tokenizer.files() if self.reads_text else {}
+        texts = texts | {FACTS: json.dumps(self.facts)}
+        if not (self.setup.data.valid or self.splits_itself):
+            rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in data.valid)
+            texts[HELD_OUT] = "".join(f"{row}\n" for row in rows)
+        return texts
+
+    def as_row(self, example: Any) -> dict[str, Any]:
+        """Returns an example as a JSON object that `read` can read back."""
+        return dict(example._asdict())
+
+    @classmethod
+    def _only_predicts(cls, method: str) -> UserError:
+        return UserError(
+            f"The task {cls.name} only predicts, as it defines no `{method}`. Train or score the "
+            f"model with another task; `predict --task {cls.name}` can then use that run."
+        )
+
+
+def _register(task: type[Task], names: Sequence[str]) -> None:
+    """A class may be defined again, as when a notebook's cell is run twice. No other may."""
+    for name in names:
+        owner = TASKS.get(name, task)
+        if (owner.__module__, owner.__qualname__) != (task.__module__, task.__qualname__):
+            raise UserError(
+                f"The task name {name!r} belongs to {owner.__module__}.{owner.__qualname__}. "
+                f"Give {task.__qualname__} another."
+            )
+    TASKS.update(dict.fromkeys(names, task))
 
 
 def find_task(name: str) -> type[Task]:
@@ -242,13 +289,14 @@ def find_task(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def texts_of(inputs: Mapping[int, Any]) -> list[str]:
-    for number, given in inputs.items():
-        if not isinstance(given, str):
-            raise UserError(f"Input {number + 1} is a {type(given).__name__}. Give it as text.")
+def texts_of(inputs: Inputs) -> list[str]:
+    """The inputs as a list, after a check that each is a string."""
+    for number, value in inputs.items():
+        if not isinstance(value, str):
+            raise UserError(f"Input {number + 1} is a {type(value).__name__}. Give it as text.")
     return list(inputs.values())
 
 
-def some(count: int) -> range:
-    """Up to ten evenly spread places, for samples."""
+def sample_indices(count: int) -> range:
+    """Up to ten evenly spread indices, of the examples that a report shows."""
     return range(0, count, max(count // 10, 1))[:10]

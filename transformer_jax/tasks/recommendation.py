@@ -37,10 +37,10 @@ from transformer_jax.tasks.base import (
     Task,
     TaskAssets,
     TrainingData,
-    some,
+    sample_indices,
 )
 from transformer_jax.tasks.loss import token_loss
-from transformer_jax.tasks.text import corpus_task
+from transformer_jax.tasks.text.batching import token_shapes
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Recommendation(Task):
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
         task = cls(setup, TaskAssets(None, {"items": range(setup.model.vocabulary or 10_000)}))
-        return task, corpus_task.full_batch(setup, size, ("inputs", "targets", "segments"))
+        return task, token_shapes(setup, size)
 
     @property
     def vocabulary(self) -> int:
@@ -204,7 +204,7 @@ class Recommendation(Task):
         for name, own in zip(("", "popularity_"), np.transpose(ranks), strict=True):
             scores[f"{name}ndcg_{TOP}"] = float(np.mean((own <= TOP) / np.log2(own + 1)))
             scores[f"{name}hit_rate_{TOP}"] = float(np.mean(own <= TOP))
-        shown = {i: examples[i].items[:-1] for i in some(len(examples))}
+        shown = {i: examples[i].items[:-1] for i in sample_indices(len(examples))}
         return scores, [
             {
                 "history": ", ".join(shown[i][-8:]),

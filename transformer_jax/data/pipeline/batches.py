@@ -18,14 +18,14 @@ with epy.lazy_imports():  # It takes half a second, and only training needs it.
     import grain
 
 MAX_ROW_DOCUMENTS = 32
-"""A batch gives the lengths of its rows' documents if no row can have more than this many."""
+"""A batch has `segment_lengths` only if no row can hold more documents than this."""
 Pick = Callable[[int], Numbers]
-"""Given a batch's number of rows, which of them to read. One past the last is all padding."""
+"""Takes a batch's number of rows, and says which to read. A row past the last is all padding."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchSize:
-    """In examples, or in tokens on the longest side, padding included."""
+    """A count of examples, or a count of tokens on the longer side, padding included."""
 
     examples: int | None = None
     tokens: int | None = None
@@ -33,7 +33,7 @@ class BatchSize:
     def rows(self, width: int, available: float = math.inf) -> int:
         rows = self.examples or max((self.tokens or 0) // width, 1)
         if not self.examples and rows > 32:
-            rows -= rows % 8  # so that it suits the usual numbers of devices
+            rows -= rows % 8  # This divides among the usual numbers of devices.
         return int(min(rows, available))
 
 
@@ -41,7 +41,7 @@ class Batches(Protocol):
     per_epoch: int
 
     def first_steps(self) -> Sequence[int]:
-        """A step for each shape of batch."""
+        """For each shape of batch, one step that has it."""
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays: ...
 
@@ -50,7 +50,7 @@ def stream(batches: Batches, first: int, stop: int, pick: Pick = np.arange) -> I
     """The batches of some steps, prefetched by Grain."""
     if first >= stop:
         return
-    with logs.root_logger_preserved():  # Importing Grain gives it a handler.
+    with logs.root_logger_preserved():  # Importing Grain adds a handler to it.
         steps = grain.MapDataset.range(first, stop).map(lambda step: batches.get(step, pick))
     options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=8)
     iterator = iter(steps.to_iter_dataset(options))
@@ -61,7 +61,7 @@ def stream(batches: Batches, first: int, stop: int, pick: Pick = np.arange) -> I
 
 
 def peek(batches: Batches) -> tuple[int, Arrays]:
-    """The number of rows of the largest batch, and one of them."""
+    """The number of rows in the largest batch, and a batch of only its first row."""
 
     def first_row(step: int) -> tuple[int, Arrays]:
         counts = []
@@ -74,37 +74,55 @@ def peek(batches: Batches) -> tuple[int, Arrays]:
         return counts[0], batch
 
     shapes = map(first_row, batches.first_steps())
-    return max(shapes, key=lambda found: found[0] * sum(x.size for x in found[1].values()))
+    return max(shapes, key=lambda shape: shape[0] * sum(x.size for x in shape[1].values()))
 
 
-def _first_steps(firsts: Numbers, seed: int) -> list[int]:
-    """The steps of the first epoch that read the first batch of each group."""
-    order = _shuffled(int(firsts[-1]), seed, 0, np.arange(firsts[-1]))
-    return np.flatnonzero(np.isin(order, firsts[:-1])).tolist()
+class _Schedule:
+    """Shuffles the batches of several groups, each of one shape, into a new order each epoch."""
+
+    def __init__(self, batch_counts: Sequence[int], seed: int) -> None:
+        self._firsts, self._seed = np.cumsum([0, *batch_counts]), seed
+        self.per_epoch = sum(batch_counts)
+
+    def first_steps(self) -> Sequence[int]:
+        order = _shuffled(self.per_epoch, self._seed, 0, np.arange(self.per_epoch))
+        return np.flatnonzero(np.isin(order, self._firsts[:-1])).tolist()
+
+    def _locate(self, step: int) -> tuple[int, int, int]:
+        """A step's epoch, its group, and the index of its batch within that group."""
+        epoch, position = divmod(step, self.per_epoch)
+        (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([position]))
+        group = int(np.searchsorted(self._firsts, number, side="right")) - 1
+        return epoch, group, int(number - self._firsts[group])
 
 
-def _shuffled(count: int, seed: int, epoch: int, places: Numbers) -> Numbers:
-    """Some places of a permutation that is new each epoch, and never held in memory."""
+def _shuffled(count: int, seed: int, epoch: int, positions: Numbers) -> Numbers:
+    """Some entries of the epoch's permutation of `count` items, which is never held in memory."""
     key = int(np.random.default_rng([seed, epoch, count]).integers(2**32))
     if count < 4096:  # Grain's permutation spends its time skipping over a block of 65,536.
-        return np.random.default_rng(key).permutation(count)[places]
+        return np.random.default_rng(key).permutation(count)[positions]
     with logs.root_logger_preserved():
         shuffle = grain.experimental.index_shuffle
-    return np.array([shuffle(int(place), count - 1, key, 4) for place in places], np.int64)
+    return np.array([shuffle(int(position), count - 1, key, 4) for position in positions], np.int64)
 
 
 def _lay_out(flat: Mapping[str, np.ndarray], filled: Numbers, width: int) -> Arrays:
-    """Puts joined values into rows, each holding as many as `filled` says."""
+    """Splits joined values into zero-padded rows. `filled` says how many each row gets."""
     real = np.arange(width) < filled[:, None]
     arrays = {}
     for name, values in flat.items():
-        arrays[name] = np.zeros(real.shape, np.float32 if values.dtype.kind == "f" else np.int32)
+        dtype = np.float32 if values.dtype.kind == "f" else np.int32
+        arrays[name] = np.zeros(real.shape + values.shape[1:], dtype)
         arrays[name][real] = values
     return arrays
 
 
-class ExampleBatches:
-    """Every example once an epoch, packed or padded. Only a count of tokens can be packed."""
+class ExampleBatches(_Schedule):
+    """Every example once an epoch. Rows are packed only if the batch size is a count of tokens.
+
+    An array with a value for each token is [rows, length]. One with a value for each example is
+    [rows, examples, ...], where entry i belongs to the tokens with segment id i + 1.
+    """
 
     def __init__(
         self, examples: Examples, size: BatchSize, context: int, pack: bool, seed: int = 0
@@ -113,37 +131,33 @@ class ExampleBatches:
         self._buckets = arrange(examples.lengths, context)
         self._rows = [size.rows(max(bucket.widths), len(bucket)) for bucket in self._buckets]
         counts = [-(-len(b) // rows) for b, rows in zip(self._buckets, self._rows, strict=True)]
-        self._firsts = np.cumsum([0, *counts])
-        self.per_epoch = sum(counts)
-        self._examples, self._seed = examples, seed
-
-    def first_steps(self) -> Sequence[int]:
-        return _first_steps(self._firsts, self._seed)
+        super().__init__(counts, seed)
+        self._row_examples = [int(np.diff(bucket.edges).max()) for bucket in self._buckets]
+        self._examples = examples
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
-        epoch, place = divmod(step, self.per_epoch)
-        (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([place]))
-        index = int(np.searchsorted(self._firsts, number, side="right")) - 1
-        bucket, size = self._buckets[index], self._rows[index]
+        epoch, group, index = self._locate(step)
+        bucket, size = self._buckets[group], self._rows[group]
         picked = pick(size)
-        places = (number - self._firsts[index]) * size + picked
-        real = (picked < size) & (places < len(bucket))
-        rows = _shuffled(len(bucket), self._seed, epoch, places[real])
+        positions = index * size + picked
+        real = (picked < size) & (positions < len(bucket))
+        rows = _shuffled(len(bucket), self._seed, epoch, positions[real])
 
         counts = bucket.edges[rows + 1] - bucket.edges[rows]
         indices = bucket.members[np.repeat(bucket.edges[rows], counts) + within(counts)]
         flat, row_of = self._examples.read(indices, epoch), np.repeat(np.flatnonzero(real), counts)
         batch: Arrays = {}
-        for side, (segments, names) in enumerate(self._examples.sides.items()):
+        for side, (segments_name, names) in enumerate(self._examples.sides.items()):
             lengths = self._examples.lengths[indices, side]
-            arrays = {name: flat[name] for name in names}
-            arrays[segments] = np.repeat(within(counts) + 1, lengths)
+            arrays = {name: flat.pop(name) for name in names}
+            arrays[segments_name] = np.repeat(within(counts) + 1, lengths)
             filled = np.bincount(row_of, lengths, minlength=len(picked))
             batch |= _lay_out(arrays, filled, bucket.widths[side])
-        return batch
+        filled = np.bincount(row_of, minlength=len(picked))
+        return batch | _lay_out(flat, filled, self._row_examples[group])
 
 
-def _most_documents(lengths: Numbers, context: int) -> int:
+def _max_documents(lengths: Numbers, context: int) -> int:
     """The most documents that a row can touch, or any number above MAX_ROW_DOCUMENTS."""
     ends = np.cumsum(lengths, dtype=np.int64)
     # A row that begins with one document's last token reaches the n-th document after it if the
@@ -154,15 +168,15 @@ def _most_documents(lengths: Numbers, context: int) -> int:
     return min(len(ends), MAX_ROW_DOCUMENTS + 1)
 
 
-def _segment_lengths(segments: Numbers, documents: int) -> Numbers:
-    """A row's ids start at 1, or at 2 where it begins with a document's first token."""
-    numbers = np.where(segments > 0, segments - segments[:, :1], documents)
+def _segment_lengths(segment_ids: Numbers, documents: int) -> Numbers:
+    """The length of each document in each row. A row's first segment id may be 1 or 2."""
+    numbers = np.where(segment_ids > 0, segment_ids - segment_ids[:, :1], documents)
     counts = [np.bincount(row, minlength=documents + 1)[:documents] for row in numbers]
-    return np.array(counts, np.int32).reshape(len(segments), documents)
+    return np.array(counts, np.int32).reshape(len(segment_ids), documents)
 
 
 class StreamBatches:
-    """Documents joined end to end and cut into full rows, at other places each epoch."""
+    """Documents joined end to end and cut into full rows, at other positions each epoch."""
 
     def __init__(
         self,
@@ -178,16 +192,16 @@ class StreamBatches:
         self.per_epoch = -(-self._windows // self._size)
         self._store, self._tokenizer, self._context = store, tokenizer, context
         self._documents, self._seed = documents, seed
-        self._row_documents = _most_documents(store.lengths[:, 0], context)
+        self._row_documents = _max_documents(store.lengths[:, 0], context)
 
     def first_steps(self) -> Sequence[int]:
         return [0]
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
-        epoch, place = divmod(step, self.per_epoch)
+        epoch, position = divmod(step, self.per_epoch)
         picked = pick(self._size)
-        # The rows are spread evenly, as a last batch of a row or two would be a step of noise.
-        first, stop = (n * self._windows // self.per_epoch for n in (place, place + 1))
+        # The rows are spread evenly, as a last batch of a row or two would give a noisy step.
+        first, stop = (n * self._windows // self.per_epoch for n in (position, position + 1))
         real = first + picked < stop
         windows = np.full(len(picked), self._windows)
         windows[real] = _shuffled(self._windows, self._seed, epoch, first + picked[real])
@@ -199,15 +213,15 @@ class StreamBatches:
         batch = _lay_out(flat, stops - starts, self._context)
         begins = batch.pop("begins")
         if self._documents > 1:  # One document needs no segment ids.
-            segments = np.cumsum(begins, axis=1, dtype=np.int32) + 1
-            batch["segments"] = segments * (batch["weights"] > 0)
+            segment_ids = np.cumsum(begins, axis=1, dtype=np.int32) + 1
+            batch["segments"] = segment_ids * (batch["weights"] > 0)
             if self._row_documents <= MAX_ROW_DOCUMENTS:
                 batch["segment_lengths"] = _segment_lengths(batch["segments"], self._row_documents)
         return batch
 
 
-class RowBatches:
-    """Examples that each fill a row of fixed shapes, made when they are needed, once an epoch."""
+class RowBatches(_Schedule):
+    """Every example once an epoch, each as one row that is made when a batch needs it."""
 
     def __init__(
         self,
@@ -216,26 +230,21 @@ class RowBatches:
         rows: int,
         seed: int = 0,
     ) -> None:
-        """`row` takes an example's number and the epoch. A group has the numbers of like shapes."""
-        self._groups, self._row, self._seed = groups, row, seed
+        """`row(index, epoch)` makes a row. Each group lists the examples of one shape."""
+        self._groups, self._row = groups, row
         self._rows = [min(rows, len(group)) for group in groups]
-        self._firsts = np.cumsum([0, *(-(-len(group) // rows) for group in groups)])
-        self.per_epoch = int(self._firsts[-1])
-
-    def first_steps(self) -> Sequence[int]:
-        return _first_steps(self._firsts, self._seed)
+        self._batch_counts = [-(-len(group) // rows) for group in groups]
+        super().__init__(self._batch_counts, seed)
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
-        epoch, place = divmod(step, self.per_epoch)
-        (number,) = _shuffled(self.per_epoch, self._seed, epoch, np.array([place]))
-        index = int(np.searchsorted(self._firsts, number, side="right")) - 1
-        group, (begin, end) = self._groups[index], self._firsts[index : index + 2]
-        first, stop = ((number - begin + n) * len(group) // (end - begin) for n in (0, 1))
-        places = first + pick(self._rows[index])
-        real = np.flatnonzero(places < stop)
-        chosen = _shuffled(len(group), self._seed, epoch, places[real])
+        epoch, number, index = self._locate(step)
+        group = self._groups[number]
+        first, stop = ((index + n) * len(group) // self._batch_counts[number] for n in (0, 1))
+        positions = first + pick(self._rows[number])
+        real = np.flatnonzero(positions < stop)
+        chosen = _shuffled(len(group), self._seed, epoch, positions[real])
         rows = [self._row(group[i], epoch) for i in chosen] or [self._row(group[0], epoch)]
-        batch = {name: np.zeros((len(places), *x.shape), x.dtype) for name, x in rows[0].items()}
+        batch = {name: np.zeros((len(positions), *x.shape), x.dtype) for name, x in rows[0].items()}
         for at, row in zip(real, rows, strict=False):
             for name, x in row.items():
                 batch[name][at] = x

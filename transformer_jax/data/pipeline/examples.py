@@ -1,4 +1,4 @@
-"""Examples as arrays: cut from a store of tokens, or kept in a list."""
+"""Examples as arrays of tokens, read from a token store or held in a list."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
@@ -10,9 +10,9 @@ from transformer_jax.data.pipeline.store import Numbers, Store, within
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 Arrays = dict[str, Any]
-"""NumPy's arrays or scalars."""
-Kept = Bool[np.ndarray, "records"] | slice
-"""The records of a store that become examples."""
+"""NumPy arrays or scalars, by name."""
+Selection = Bool[np.ndarray, "records"] | slice
+"""Which records of a store become examples."""
 ALL = slice(None)
 ONE_SIDE = {"segments": ("inputs", "targets", "weights")}
 
@@ -28,27 +28,35 @@ class Examples(Protocol):
     def lengths(self) -> Int[np.ndarray, "examples sides"]: ...
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
-        """Each array of the given examples, joined end to end."""
+        """The arrays of some examples. Those that `sides` names are joined end to end.
+
+        Any other array has one entry for each example, such as its class.
+        """
 
 
 class Listed:
-    """Examples in memory, each a few sequences of one length."""
+    """Examples in memory. Their arrays have a value for each token, apart from `per_example`."""
 
-    def __init__(self, examples: Sequence[Mapping[str, Any]]) -> None:
-        self.sides = {"segments": tuple(examples[0])}
+    def __init__(self, examples: Sequence[Arrays], per_example: Sequence[str] = ()) -> None:
+        per_token = tuple(name for name in examples[0] if name not in per_example)
+        self.sides = {"segments": per_token}
         self.lengths = np.array([[len(example["inputs"])] for example in examples])
         self._starts = np.cumsum(self.lengths) - self.lengths[:, 0]
-        self.joined = {name: np.concatenate([e[name] for e in examples]) for name in examples[0]}
+        self.joined = {name: np.concatenate([e[name] for e in examples]) for name in per_token}
+        self._stacked = {name: np.array([e[name] for e in examples]) for name in per_example}
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         lengths = self.lengths[indices, 0]
-        places = np.repeat(self._starts[indices], lengths) + within(lengths)
-        return {name: values[places] for name, values in self.joined.items()}
+        positions = np.repeat(self._starts[indices], lengths) + within(lengths)
+        arrays = {name: values[positions] for name, values in self.joined.items()}
+        return arrays | {name: values[indices] for name, values in self._stacked.items()}
 
 
-def _insert(tokens: Numbers, places: Numbers, run: Sequence[int]) -> Numbers:
-    """The same run of tokens before each of the places."""
-    return np.insert(tokens, np.repeat(places, len(run)), np.tile(np.array(run, int), len(places)))
+def _insert(tokens: Numbers, positions: Numbers, ids: Sequence[int]) -> Numbers:
+    """Inserts the same ids before each of the positions."""
+    return np.insert(
+        tokens, np.repeat(positions, len(ids)), np.tile(np.array(ids, int), len(positions))
+    )
 
 
 def _starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -56,11 +64,12 @@ def _starts_of(lengths: np.ndarray) -> np.ndarray:
 
 
 def _shifted(targets: Numbers, lengths: Numbers, start: int) -> Numbers:
+    """The decoder's inputs: each example's targets, shifted right behind the start token."""
     return np.where(within(lengths) == 0, start, np.roll(targets, 1))
 
 
 class Pairs:
-    """The `kept` sources and their targets, cut to the context."""
+    """Sources and their targets, each truncated to the context."""
 
     sides: ClassVar = {"source_segments": ("source",), **ONE_SIDE}
 
@@ -69,15 +78,14 @@ class Pairs:
         store: Store,
         tokenizer: Tokenizer,
         context: int,
-        kept: Kept = ALL,
+        selection: Selection = ALL,
         openings: Sequence[Sequence[int]] = ((), ()),
     ) -> None:
         """`openings` has the tokens that go before each source and before each target."""
-        lengths = store.lengths + np.array([len(run) for run in openings], np.int32)
-        self.lengths, self._starts = (
-            np.minimum(lengths[kept], context),
-            _starts_of(store.lengths)[kept],
-        )
+        lengths = store.lengths + np.array([len(ids) for ids in openings], np.int32)
+        self.full_lengths: Numbers = lengths[selection].max(axis=1)
+        self.lengths = np.minimum(lengths[selection], context)
+        self._starts = _starts_of(store.lengths)[selection]
         self._store, self._tokenizer, self._openings = store, tokenizer, openings
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
@@ -87,32 +95,35 @@ class Pairs:
         return {"source": source, "inputs": inputs, "targets": targets, "weights": weights}
 
     def _side(self, indices: Numbers, side: int) -> Numbers:
-        own = self.lengths[indices, side] - len(self._openings[side])
-        tokens = self._store.read(self._starts[indices, side], own)
-        if side == 0:  # A source that was cut still ends as every source does.
-            tokens[np.cumsum(own) - 1] = self._tokenizer.end
-        return _insert(tokens, _starts_of(own), self._openings[side])
+        lengths = self.lengths[indices, side] - len(self._openings[side])
+        tokens = self._store.read(self._starts[indices, side], lengths)
+        if side == 0:  # A truncated source still needs its end token.
+            tokens[np.cumsum(lengths) - 1] = self._tokenizer.end
+        return _insert(tokens, _starts_of(lengths), self._openings[side])
 
 
 class Answers:
-    """Each prompt, between two runs of tokens, and then its answer, which alone has weight.
+    """Each prompt between `before` and `after`, and then its answer. Only the answer has weight.
 
-    One that is longer than the context loses its start.
+    An example that is longer than the context is truncated from the left.
     """
 
     sides: ClassVar = ONE_SIDE
 
     def __init__(
-        self, store: Store, before: Sequence[int], after: Sequence[int], context: int, kept: Kept
+        self,
+        store: Store,
+        before: Sequence[int],
+        after: Sequence[int],
+        context: int,
+        selection: Selection,
     ) -> None:
-        self.lengths = np.minimum(self.whole_lengths(store, before, after)[kept], context)[:, None]
-        self._starts, self._sizes = store.starts[kept], store.lengths[kept]
+        # The prompt's end token is dropped, and the first token is not a target.
+        added = len(before) + len(after) - 2
+        self.full_lengths: Numbers = store.lengths[selection].sum(axis=1) + added
+        self.lengths = np.minimum(self.full_lengths, context)[:, None]
+        self._starts, self._sizes = store.starts[selection], store.lengths[selection]
         self._store, self._before, self._after = store, before, after
-
-    @staticmethod
-    def whole_lengths(store: Store, before: Sequence[int], after: Sequence[int]) -> Numbers:
-        """The prompt's end token is dropped, and the first token is no target."""
-        return store.lengths.sum(axis=1) + len(before) + len(after) - 2
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         sizes = self._sizes[indices]
@@ -132,22 +143,18 @@ class Answers:
 
 
 class Turns:
-    """Conversations, stored as their ids and then as many marks, 1 where the assistant speaks.
+    """Conversations. Each is stored as its ids and then a mask, which is 1 at assistant tokens.
 
-    One that is longer than the context loses its start.
+    An example that is longer than the context is truncated from the left.
     """
 
     sides: ClassVar = ONE_SIDE
 
-    def __init__(self, store: Store, context: int, kept: Kept) -> None:
-        self.lengths = np.minimum(self.whole_lengths(store)[kept], context)[:, None]
-        self._sizes, self._store = store.lengths[kept, 0], store
-        self._starts = store.starts[kept] + self._sizes - self.lengths[:, 0] - 1
-
-    @staticmethod
-    def whole_lengths(store: Store) -> Numbers:
-        """The first token is no target."""
-        return store.lengths[:, 0] - 1
+    def __init__(self, store: Store, context: int, selection: Selection) -> None:
+        self._sizes, self._store = store.lengths[selection, 0], store
+        self.full_lengths: Numbers = self._sizes - 1  # The first token is not a target.
+        self.lengths = np.minimum(self.full_lengths, context)[:, None]
+        self._starts = store.starts[selection] + self._sizes - self.lengths[:, 0] - 1
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         starts, lengths = self._starts[indices], self.lengths[indices, 0]
@@ -162,7 +169,7 @@ class Turns:
 
 
 def read_windows(store: Store, tokenizer: Tokenizer, starts: Numbers, lengths: Numbers) -> Arrays:
-    """Spans of the stream as targets, each token with the one before it as its input.
+    """Reads spans of the store as targets. Each token's input is the token before it.
 
     `begins` marks each document's first token, whose input is the start token.
     """
@@ -204,13 +211,15 @@ class Windows:
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         starts, lengths = self._starts[indices], self.lengths[indices, 0]
-        return read_windows(self._store, self._tokenizer, starts, lengths)
+        arrays = read_windows(self._store, self._tokenizer, starts, lengths)
+        del arrays["begins"]  # Each window gets a segment id of its own.
+        return arrays
 
 
 class MaskedWindows:
-    """Windows of each document, framed, in which 15% of the tokens are to be told, new each epoch.
+    """Windows of each document, in which 15% of the tokens, others each epoch, are predicted.
 
-    As in BERT, of those 80% are hidden, 10% are replaced at random and 10% are left as they are.
+    As in BERT, of those 80% are masked, 10% are replaced at random and 10% are left as they are.
     """
 
     sides: ClassVar = ONE_SIDE
@@ -225,17 +234,19 @@ class MaskedWindows:
     def read(self, indices: Numbers, epoch: int) -> Arrays:
         sizes, frame = self._sizes[indices], self._tokenizer.frame
         tokens = self._store.read(self._starts[indices], sizes)
-        # Each window draws by itself, so its masks are the same in any batch and on any host.
+        # Each window has its own generator, so its masks are the same in any batch and on any host.
         draws = [
             np.random.default_rng([self._seed, epoch, i]).random((2, n))
             for i, n in zip(indices, sizes, strict=True)
         ]
-        luck, other = np.concatenate([np.zeros((2, 0)), *draws], axis=1)
-        replaced = np.where(luck < 0.135, (other * self._tokenizer.size).astype(np.int32), tokens)
+        draw, random_token = np.concatenate([np.zeros((2, 0)), *draws], axis=1)
+        replaced = np.where(
+            draw < 0.135, (random_token * self._tokenizer.size).astype(np.int32), tokens
+        )
         arrays = {
-            "inputs": np.where(luck < 0.12, self._mask or 0, replaced),
+            "inputs": np.where(draw < 0.12, self._mask or 0, replaced),
             "targets": tokens,
-            "weights": (luck < 0.15).astype(np.float32),
+            "weights": (draw < 0.15).astype(np.float32),
         }
         for name, values in arrays.items():
             before, after = (

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from transformer_jax.data.pipeline.store import Numbers
 
 Lengths = Int[np.ndarray, "examples sides"]
-MOST_SHAPES = 4
+MAX_SHAPES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,24 +37,30 @@ def padded(lengths: Lengths, context: int) -> list[Bucket]:
 def packed(lengths: Lengths, context: int) -> list[Bucket]:
     """Several examples a row. Rows stay short, as attention costs the square of their length."""
     longest = lengths.max(axis=1)
-    usual = int(max(3 * longest.mean(), np.quantile(longest, 0.99)))
+    typical = int(max(3 * longest.mean(), np.quantile(longest, 0.99)))
     # Rare long examples get a shape of their own, rather than lengthen every row.
-    groups = [longest <= usual, longest > usual] if longest.max() > 2 * usual else [longest > 0]
+    groups = (
+        [longest <= typical, longest > typical] if longest.max() > 2 * typical else [longest > 0]
+    )
     buckets = []
     for members in map(np.flatnonzero, groups):
-        own = lengths[members]
-        widths = _widths(np.maximum(own.max(axis=0), 3 * own.mean(axis=0))[None], context)
-        rows = _assign(own, np.array(widths))
+        member_lengths = lengths[members]
+        widths = _widths(
+            np.maximum(member_lengths.max(axis=0), 3 * member_lengths.mean(axis=0))[None], context
+        )
+        rows = _assign(member_lengths, np.array(widths))
         edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
         buckets.append(Bucket(widths, members[np.argsort(rows, kind="stable")], edges))
     return buckets
 
 
 def _widths(lengths: np.ndarray, context: int) -> tuple[int, ...]:
+    """The longest length on each side, rounded up to a multiple of 8, and at most the context."""
     return tuple(min(int(-(-longest // 8) * 8), context) for longest in lengths.max(axis=0))
 
 
 def _best_limits(longest: Numbers) -> list[int]:
+    """The bucket lengths that need the least padding, found by dynamic programming."""
     step = 8 * max(int(longest.max()) // 512, 1)
     limits = np.unique(-(-longest // step) * step).tolist()
     fit = np.cumsum(np.bincount(np.searchsorted(limits, longest))).tolist()
@@ -68,7 +74,7 @@ def _best_limits(longest: Numbers) -> list[int]:
             options.append((cost + (fit[last] - fit[before]) * limits[last], [*used, limits[last]]))
         return min(options)
 
-    return best(len(limits) - 1, MOST_SHAPES)[1]
+    return best(len(limits) - 1, MAX_SHAPES)[1]
 
 
 def _assign(lengths: Lengths, widths: Numbers) -> Numbers:
@@ -85,10 +91,10 @@ def _assign(lengths: Lengths, widths: Numbers) -> Numbers:
         used, left = np.zeros((count, len(widths)), np.int32), []
         for start in range(0, len(waiting), count):
             hand = waiting[start : start + count]
-            places = np.argsort((used / widths).max(axis=1), kind="stable")[: len(hand)]
-            fits = np.all(used[places] + lengths[hand] <= widths, axis=1)
-            used[places[fits]] += lengths[hand[fits]]
-            rows[hand[fits]] = first + places[fits]
+            targets = np.argsort((used / widths).max(axis=1), kind="stable")[: len(hand)]
+            fits = np.all(used[targets] + lengths[hand] <= widths, axis=1)
+            used[targets[fits]] += lengths[hand[fits]]
+            rows[hand[fits]] = first + targets[fits]
             left.append(hand[~fits])
         waiting, first = np.concatenate(left), first + count
     return rows

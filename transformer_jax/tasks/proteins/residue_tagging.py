@@ -12,7 +12,7 @@ from transformer_jax.data.formats import fasta, sources
 from transformer_jax.data.io import files
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
+from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.text.classification import class_scores
 from transformer_jax.tasks.text.encoder_task import Encoded
@@ -124,7 +124,7 @@ class ResidueTagging(TokenTask):
                 "output": "".join(self.labels[n] for n in told[i][:50]),
                 "reference": examples[i].labels[:50],
             }
-            for i in some(len(told))
+            for i in sample_indices(len(told))
         ]
 
 

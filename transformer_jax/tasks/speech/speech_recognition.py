@@ -32,7 +32,15 @@ from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.speech import SpeechToText
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, TaskAssets, some
+from transformer_jax.tasks.base import (
+    Batch,
+    Loss,
+    Result,
+    Samples,
+    Scores,
+    TaskAssets,
+    sample_indices,
+)
 from transformer_jax.tasks.file_task import Chance, FileTask, named
 from transformer_jax.tasks.loss import token_loss
 from transformer_jax.tasks.speech import no_speech
@@ -232,7 +240,7 @@ class SpeechRecognition(FileTask):
                 "output": told[i]["text"],
                 "reference": examples[i].text,
             }
-            for i in some(len(told))
+            for i in sample_indices(len(told))
         ]
 
     def attention(

@@ -19,7 +19,7 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.text.encoder_task import Encoded, EncoderTask
 
@@ -126,7 +126,9 @@ class Classification(EncoderTask):
         else:
             scores = class_scores(self.targets(examples), logits.argmax(axis=1), len(self.labels))
             told = [self.labels[best] for best in logits.argmax(axis=1)]
-        return scores, [self.as_row(examples[i]) | {"output": told[i]} for i in some(len(told))]
+        return scores, [
+            self.as_row(examples[i]) | {"output": told[i]} for i in sample_indices(len(told))
+        ]
 
     def is_one(self, inputs: Any) -> bool:
         is_pair = isinstance(inputs, tuple) and [type(part) for part in inputs] == [str, str]

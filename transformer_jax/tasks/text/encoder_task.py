@@ -29,7 +29,7 @@ from transformer_jax.models.text import check_ids
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.base import Batch, Loss, Setup, Task, TaskAssets, TrainingData, texts_of
 from transformer_jax.tasks.loss import cross_entropy
-from transformer_jax.tasks.text import corpus_task, row_lengths
+from transformer_jax.tasks.text import batching, corpus_task
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
@@ -65,8 +65,7 @@ class EncoderTask(Task):
         facts = cls.learn(every, known.facts if known else {}) | {holdout.VERSION_FACT: version}
         if setup.model.max_context and version > 1:
             lengths = np.array(cls.example_lengths([*train, *valid], tokenizer), int)
-            context = row_lengths.fitted_context(setup.model, lengths)
-            setup = setup.replace(model=setup.model.replace(context=context))
+            setup = batching.with_fitted_context(setup, lengths)
         task = cls(setup, TaskAssets(tokenizer, facts))
         prints = corpus_task.fingerprints(digest(every), valid, tokenizer)
         return task, TrainingData(task.batches(train, size, seed), valid, prints)
@@ -74,7 +73,7 @@ class EncoderTask(Task):
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
         task = cls(setup, TaskAssets(corpus_task.stand_in_tokenizer(setup), {}))
-        return task, corpus_task.full_batch(setup, size, ("inputs", "types", "targets", "segments"))
+        return task, batching.token_shapes(setup, size, ("inputs", "types", "targets", "segments"))
 
     @classmethod
     @abc.abstractmethod

@@ -1,44 +1,50 @@
 """Language modelling: documents, a decoder alone, and perplexity."""
 
+import functools
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-import jax
 from jax.sharding import Mesh
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline import chat
-from transformer_jax.data.pipeline.batches import Batches, BatchSize, ExampleBatches, StreamBatches
 from transformer_jax.data.pipeline.corpus import Corpus
-from transformer_jax.data.pipeline.examples import Windows
 from transformer_jax.data.tokenizers.spelling import spell
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.generate import Past, generate_all
+from transformer_jax.layers.attention.multi_head import Vectors
+from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Samples, Scores, Setup, Task, find_task, texts_of
-from transformer_jax.tasks.text.corpus_task import perplexity
-from transformer_jax.tasks.text.generation import GenerationTask, OnText, has_ended
+from transformer_jax.tasks.attention_views import View
+from transformer_jax.tasks.base import Batch, Inputs, Result, Samples, Task, find_task
+from transformer_jax.tasks.text import generation
+from transformer_jax.tasks.text.batching import Batching, Documents
+from transformer_jax.tasks.text.corpus_task import CorpusTask
+from transformer_jax.tasks.text.prompts import PromptFormat, is_conversation
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
 
-NEW_TOKENS = 200
-USUAL_ROW_DOCUMENTS = 12
-"""Without the data, a plan assumes that no row touches more documents than this."""
-WINDOW_STEPS = 8
-"""Once the context is full, the window moves on by an eighth of it at a time."""
+DEFAULT_NEW_TOKENS = 200
 MANY_DOCUMENTS = 100
-"""A model that saw fewer beginnings has hardly learned its start token, so prompts go without."""
+"""With fewer documents a model hardly learns its start token, so prompts do not begin with it."""
+LINE_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.content + (eos_token if message.role == 'assistant' else '\\n') }}"
+    "{% endfor %}"
+)
+"""The chat template that is exported for a model that was trained on answers without one."""
 
 
-class LanguageModelling(GenerationTask):
+class LanguageModelling(CorpusTask[LanguageModel]):
+    """Its variants pick another `batching` and `prompt_format`."""
+
     name = "language-model"
     aliases: ClassVar[tuple[str, ...]] = ("generation", "text-generation")
     body = "decoder"
@@ -51,19 +57,38 @@ class LanguageModelling(GenerationTask):
         return find_task("prompt-answer") if sources.holds_pairs(data) else cls
 
     @classmethod
-    def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
-        return {"opens": facts.get("opens") or text.examples >= MANY_DOCUMENTS}
+    def learn(cls, corpus: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+        """The fact `opens` says whether a prompt begins with the start token."""
+        if cls.fields != sources.DOCUMENTS:
+            return {"opens": facts.get("opens", True)}
+        return {"opens": facts.get("opens") or corpus.examples >= MANY_DOCUMENTS}
 
-    @classmethod
-    def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
-        task, batch = super().sketch(setup, size)
-        if cls.fields != sources.DOCUMENTS or not setup.data.pack:
-            return task, batch
-        lengths = jax.ShapeDtypeStruct((len(batch["inputs"]), USUAL_ROW_DOCUMENTS), "int32")
-        return task, {**batch, "segment_lengths": lengths}
+    @property
+    def batching(self) -> Batching:
+        return Documents(self.setup, self.tokenizer)
+
+    @functools.cached_property
+    def prompt_format(self) -> PromptFormat:
+        return PromptFormat(self.tokenizer, self.start_ids)
+
+    @property
+    def start_ids(self) -> list[int]:
+        return [self.tokenizer.start] if self.facts.get("opens") else []
+
+    @property
+    def default_limit(self) -> int:
+        """The most new tokens, if the settings give no limit."""
+        longest_answer = self.setup.model.row_length if self.prompt_format.answers else 0
+        return max(DEFAULT_NEW_TOKENS, longest_answer)
 
     def build(self, rngs: nnx.Rngs, compute: Compute) -> LanguageModel:
         return LanguageModel(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+
+    def hidden(self, model: LanguageModel, batch: Batch, dropout_key: Key) -> Vectors:
+        segment_ids, lengths = batch.get("segments"), batch.get("segment_lengths")
+        return model.hidden(
+            batch["inputs"], segment_ids, segment_lengths=lengths, dropout_key=dropout_key
+        )
 
     def work(self, batch: Batch) -> Work:
         model = self.setup.model
@@ -71,125 +96,90 @@ class LanguageModelling(GenerationTask):
         passes = (Pass(model.layers, batch["inputs"].shape[1]),)
         return Work(model, self.vocabulary, passes, documents=documents)
 
-    def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
-        length = self.setup.model.row_length
-        if not self.setup.data.pack:
-            windows = Windows(text.train, self.tokenizer, length)
-            return ExampleBatches(windows, size, length, False, seed)
-        length = min(length, -(-text.train.total // 8) * 8)
-        return StreamBatches(text.train, self.tokenizer, size, length, text.examples, seed)
+    def completed(self, decode: DecodeConfig) -> DecodeConfig:
+        """The decoding settings with this model's end tokens and banned tokens filled in."""
+        fine_tuned, ends = bool(self.setup.model.pretrained), self.prompt_format.end_tokens
+        return generation.with_special_tokens(decode, self.tokenizer, fine_tuned, ends)
 
-    def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        length = self.setup.model.row_length
-        windows = Windows(self.store(examples), self.tokenizer, length)
-        tokens = BatchSize(tokens=size.rows(length) * length)
-        return ExampleBatches(windows, tokens, length, pack=True)
-
-    @property
-    def opening(self) -> list[int]:
-        return [self.tokenizer.start] if self.facts.get("opens") else []
-
-    @property
-    def usual_limit(self) -> int:
-        return NEW_TOKENS
-
-    def prompt(self, number: int, given: Any, decode: DecodeConfig) -> list[int]:
-        if _is_conversation(given):
-            return chat.encode_chat(self.tokenizer, given)
-        (text,) = texts_of({number: given})
-        if decode.chat:
-            return chat.encode_chat(self.tokenizer, [{"role": "user", "content": text}])
-        return self.opening + self.tokenizer.encode(text) or [self.tokenizer.start]
-
-    def write(
+    def generate(
         self,
-        model: Any,
+        model: LanguageModel,
         mesh: Mesh,
-        inputs: Mapping[int, Any],
+        inputs: Inputs,
         decode: DecodeConfig,
-        hear: OnText | None = None,
+        on_text: generation.OnText | None = None,
     ) -> list[str]:
-        prompts = {i: self.prompt(i, given, decode) for i, given in inputs.items()}
-        for i, ids in prompts.items():
+        decode, tokenizer = self.completed(decode), self.tokenizer
+        prompts = {n: self.prompt_format.encode(n, prompt, decode) for n, prompt in inputs.items()}
+        for number, ids in prompts.items():
             if len(ids) > self.context:
                 message = (
                     "Input %d has %d tokens, more than model.context=%d, so only its end is read."
                 )
-                log.warning(message, i + 1, len(ids), self.context)
-        wanted = {i: decode.limit(len(ids), self.usual_limit) for i, ids in prompts.items()}
-        new: dict[int, list[int]] = {i: [] for i in prompts}
-        active, this_round = [i for i in prompts if wanted[i]], decode
-        # A reply is a text of its own; anything else goes on from its prompt.
-        before = {i: prompts[i] if self.echo(inputs[i], decode) else [] for i in prompts}
-        listener = self.listener(next(iter(before.values()), []), decode, hear)
-        while active:
-            pasts = [Past(prompts[i] + new[i], len(new[i]), wanted[i]) for i in active]
-            windows = list(map(self._window, pasts))
-            limits = [
-                min(past.remaining, self.context + 1 - len(window))
-                for past, window in zip(pasts, windows, strict=True)
-            ]
-            outputs = generate_all(
-                model, mesh, windows, limits, active, 0, this_round, listener, pasts=pasts
-            )
-            for i, ids in zip(active, outputs, strict=True):
-                new[i] += ids
-            active = [
-                i for i in active if len(new[i]) < wanted[i] and not has_ended(new[i], decode)
-            ]
-            seed = (this_round.seed + 1_000_003) % 2**31
-            this_round = decode.replace(seed=seed)
-        return [self.text_after(before[i], new[i], decode) for i in prompts]
+                log.warning(message, number + 1, len(ids), self.context)
+        limits = {n: decode.limit(len(ids), self.default_limit) for n, ids in prompts.items()}
+        # A continuation is decoded after its prompt. An answer is a text of its own.
+        echoed = [prompts[n] if self.prompt_format.echo(inputs[n], decode) else [] for n in inputs]
+        listener = generation.token_listener(on_text, tokenizer, decode, *echoed[:1])
+        outputs = generation.continue_prompts(model, mesh, prompts, limits, decode, listener)
+        return [
+            generation.output_text(tokenizer, ids, decode, prompt)
+            for ids, prompt in zip(outputs.values(), echoed, strict=True)
+        ]
 
-    def _window(self, past: Past) -> list[int]:
-        """As much of the text's end as leaves space in the context for the next tokens."""
-        if len(past.ids) <= self.context:
-            return past.ids
-        step = min(past.remaining, max(self.context // WINDOW_STEPS, 1))
-        return past.ids[step - 1 - self.context :]
+    def predict(
+        self, model: LanguageModel, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+    ) -> list[Result]:
+        return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
 
-    def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
-    ) -> tuple[Scores, Samples]:
-        return {"perplexity": perplexity(loss)}, []
+    def stream(
+        self,
+        model: LanguageModel,
+        mesh: Mesh,
+        given: Any,
+        decode: DecodeConfig,
+        write: Callable[[str], Any],
+    ) -> None:
+        write(self.prompt_format.echo(given, decode))
+        generate = functools.partial(self.generate, model, mesh, {0: given}, decode)
+        generation.stream_text(generate, self.tokenizer, write)
 
-    def samples(self, model: Any, mesh: Mesh, examples: Sequence[Record]) -> Samples:
-        prompts = self.sample_prompts(examples[:4])
-        results = self.predict(model, mesh, dict(enumerate(prompts)), self.setup.decode)
-        return [{"prompt": p, "output": r["text"]} for p, r in zip(prompts, results, strict=True)]
-
-    def sample_prompts(self, examples: Sequence[Record]) -> list[str]:
-        starts = self.tokenizer.encode_batch([text[:200] for (text,) in examples])
-        return [self.tokenizer.decode(ids[: min(8, self.context - 1)]) for ids in starts]
-
-    def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        ids = self.prompt(0, given, decode)
-        attention_views.check_length(len(ids), self.context)
-        tokens = spell(self.tokenizer, ids)
-        return attention_views.labelled(
-            attention_views.weights_of_one(model, [ids]), decoder=(tokens, tokens)
-        )
+    def show(self, given: Any, result: Result) -> str:
+        return f"{self.prompt_format.echo(given, self.setup.decode)}{result['text']}"
 
     def is_one(self, inputs: Any) -> bool:
-        return super().is_one(inputs) or _is_conversation(inputs)
+        return super().is_one(inputs) or is_conversation(inputs)
 
-    def echo(self, given: Any, decode: DecodeConfig) -> str:
-        return given if isinstance(given, str) and not decode.chat else ""
+    def samples(self, model: LanguageModel, mesh: Mesh, examples: Sequence[Record]) -> Samples:
+        prompts = [self.sample_prompt(example) for example in examples[:4]]
+        texts = self.generate(model, mesh, dict(enumerate(prompts)), self.setup.decode)
+        return [{"prompt": p, "output": text} for p, text in zip(prompts, texts, strict=True)]
+
+    def sample_prompt(self, example: Record) -> str:
+        """The prompt that a report makes of a validation example."""
+        ids = self.tokenizer.encode(example[0][:200])
+        return self.tokenizer.decode(ids[: min(8, self.context - 1)])
+
+    def attention(
+        self, model: LanguageModel, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
+        ids = self.prompt_format.encode(0, given, decode)
+        attention_views.check_length(len(ids), self.context)
+        tokens, weights = spell(self.tokenizer, ids), attention_views.weights_of_one(model, [ids])
+        return attention_views.labelled(weights, decoder=(tokens, tokens))
 
     def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
-        tokenizer = self.framing(self.opening, [])
+        tokenizer = generation.with_frame(self.tokenizer, self.start_ids, [])
+        encode = tokenizer.encode
+        # Other libraries encode a template's text whole, so the line break must not join the text.
+        if self.prompt_format.answers and encode("a\n") == encode("a") + encode("\n"):
+            start = "{{ bos_token }}" if self.start_ids else ""
+            tokenizer = chat.with_template(tokenizer, start + LINE_TEMPLATE)
         decode = self.completed(self.setup.decode)
         if not (decode.max_new_tokens or decode.max_length):  # transformers would stop after 20.
-            # It has no moving window either, and fails beyond the positions that were learned.
-            is_short = self.setup.model.positions == "learned" and self.context <= self.usual_limit
-            limit = (
-                {"max_length": self.context} if is_short else {"max_new_tokens": self.usual_limit}
-            )
-            decode = decode.replace(**limit)
+            # It has no sliding window either, and fails beyond the learned positions.
+            if self.setup.model.positions == "learned" and self.context <= self.default_limit:
+                decode = decode.replace(max_length=self.context)
+            else:
+                decode = decode.replace(max_new_tokens=self.default_limit)
         return LanguageModelling.name, tokenizer, decode
-
-
-def _is_conversation(given: Any) -> bool:
-    return isinstance(given, list) and bool(given) and all(isinstance(m, Mapping) for m in given)

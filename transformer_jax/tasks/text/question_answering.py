@@ -19,7 +19,7 @@ from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import head_logits
 from transformer_jax.layers.dropout import Key
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, some
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.text.encoder_task import Encoded, EncoderTask
@@ -117,7 +117,7 @@ class QuestionAnswering(EncoderTask):
                 "output": told[i],
                 "reference": examples[i].answers[0],
             }
-            for i in some(len(told))
+            for i in sample_indices(len(told))
         ]
 
     def is_one(self, inputs: Any) -> bool:

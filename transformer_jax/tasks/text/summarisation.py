@@ -32,21 +32,21 @@ class Summarisation(Translation):
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
-        _scorer()  # Its absence should show now, and not after training.
+        _scorer()  # Report a missing package now, rather than after training.
         return super().prepare(setup, size, seed, known)
 
     def read(self, spec: str, config: DataConfig) -> list[Record]:
         _scorer()
         return super().read(spec, config)
 
-    def usual_limit(self, source: int) -> int:
+    def default_limit(self, source_length: int) -> int:
         return 128
 
-    def parts_of(self, number: int, text: str, room: int, decode: DecodeConfig) -> list[Part]:
-        if len(ids := self.tokenizer.encode(text)) > room:
+    def parts_of(self, number: int, text: str, max_length: int, decode: DecodeConfig) -> list[Part]:
+        if len(ids := self.tokenizer.encode(text)) > max_length:
             message = "Input %d has %d tokens, of which the model reads %d."
-            log.warning(message, number + 1, len(ids), room)
-        return [Part(text, ids[:room])]
+            log.warning(message, number + 1, len(ids), max_length)
+        return [Part(text, ids[:max_length])]
 
     def compare(self, outputs: list[str], references: list[str]) -> Scores:
         """The mean F-measures, from 0 to 100, with stemming."""
@@ -62,7 +62,7 @@ def _scorer() -> Any:
     tokenizers = need("rouge_score.tokenizers", "summarisation")
 
     class AnyScript(tokenizers.DefaultTokenizer):  # type: ignore[name-defined]
-        """The library's own drops every letter outside ASCII, and would score Persian 0."""
+        """The default tokenizer drops every letter outside ASCII, and would score Persian 0."""
 
         def tokenize(self, text: str) -> Sequence[str]:
             words, stemmed = (

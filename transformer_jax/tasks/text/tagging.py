@@ -14,7 +14,7 @@ from transformer_jax.data.formats.tagged import Tagged, read_tagged
 from transformer_jax.data.tokenizers.offsets import Span, token_spans
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Result, Samples, Scores, some, texts_of
+from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.text.encoder_task import Encoded
 from transformer_jax.tasks.text.token_labels import TokenTask
@@ -137,7 +137,7 @@ class Tagging(TokenTask):
 
         return entity_scores(truth, told), [
             {"text": texts[i], "output": listed(i, told[i]), "reference": listed(i, truth[i])}
-            for i in some(len(texts))
+            for i in sample_indices(len(texts))
         ]
 
     def brief(self, result: Result) -> Any:

@@ -3,20 +3,18 @@
 import functools
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Bool
 
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline import holdout, unknown_characters
-from transformer_jax.data.pipeline.batches import Batches, BatchSize, ExampleBatches
 from transformer_jax.data.pipeline.corpus import Corpus
-from transformer_jax.data.pipeline.examples import ALL, Kept, Pairs
-from transformer_jax.data.pipeline.store import Numbers, Store
+from transformer_jax.data.pipeline.examples import Pairs, Selection
+from transformer_jax.data.pipeline.store import Store
 from transformer_jax.data.tokenizers import scripts, sentences
 from transformer_jax.data.tokenizers.spelling import spell
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -30,58 +28,73 @@ from transformer_jax.models.cost import Pass, RecurrentWork, Work
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Samples, Scores, some, texts_of
-from transformer_jax.tasks.text import row_lengths
-from transformer_jax.tasks.text.corpus_task import perplexity
-from transformer_jax.tasks.text.generation import GenerationTask, OnText, has_ended
+from transformer_jax.tasks.attention_views import View
+from transformer_jax.tasks.base import (
+    Batch,
+    Inputs,
+    Result,
+    Samples,
+    Scores,
+    sample_indices,
+    texts_of,
+)
+from transformer_jax.tasks.text import generation
+from transformer_jax.tasks.text.batching import (
+    TOKEN_ARRAYS,
+    Batching,
+    RecordMask,
+    WholeExamples,
+    check_skipped,
+)
+from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
 
 SAMPLE_PAIRS = 300
-"""From this many pairs it is judged whether a corpus is one of sentences."""
+"""How many pairs are sampled to decide whether a corpus consists of single sentences."""
+Seq2Seq = EncoderDecoder | RecurrentEncoderDecoder
 
 
 class Part(NamedTuple):
-    """What the model reads of an input at one time."""
+    """A piece of an input, such as a sentence, that is translated by itself."""
 
     text: str
     ids: list[int]
 
 
-class Translation(GenerationTask):
+class Translation(CorpusTask[Seq2Seq]):
     name = "translation"
     aliases: ClassVar[tuple[str, ...]] = ("text2text-generation",)
     body = "encoder-decoder"
     fields = sources.PAIRS
-    arrays = ("source", "source_segments", "inputs", "targets", "segments")
     reads_whole_source = True
-    """Otherwise a source may lose its end, or a character, and still be trained on."""
+    """If False, a source may be truncated, or have unknown characters, and still be trained on."""
 
     @classmethod
-    def learn(cls, text: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
-        store = text.train
-        chosen = np.unique(np.linspace(0, text.examples - 1, SAMPLE_PAIRS).astype(int))
-        lengths = store.lengths[chosen]
-        ids = np.split(store.read(store.starts[chosen], lengths.sum(axis=1)), np.cumsum(lengths))
-        texts = [text.tokenizer.decode(own.tolist()) for own in ids[:-1]]
+    def learn(cls, corpus: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+        store = corpus.train
+        sampled = np.unique(np.linspace(0, corpus.examples - 1, SAMPLE_PAIRS).astype(int))
+        lengths = store.lengths[sampled]
+        ids = np.split(store.read(store.starts[sampled], lengths.sum(axis=1)), np.cumsum(lengths))
+        texts = [corpus.tokenizer.decode(text_ids.tolist()) for text_ids in ids[:-1]]
         return cls.sentence_facts(list(zip(texts[::2], texts[1::2], strict=True)))
 
     @classmethod
     def sentence_facts(cls, pairs: Sequence[Record]) -> dict[str, Any]:
-        """Whether these are pairs of sentences, and whose rules for sentences suit the sources."""
+        """Whether these are pairs of sentences, and which language's rules split the sources."""
         sides = [[pair[side] for pair in pairs] for side in range(2)]
         languages = list(map(sentences.best_language, sides))
         by_sentence = all(map(sentences.are_sentences, sides, languages))
         return {"by_sentence": by_sentence, "sentence_rules": languages[0]}
 
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module:
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> Seq2Seq:
         kind = RecurrentEncoderDecoder if self.setup.model.recurrent else EncoderDecoder
         return kind(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
-    def hidden(self, model: EncoderDecoder, batch: Batch, dropout_key: Key) -> Vectors:
-        segments = batch["source_segments"], batch["segments"]
-        return model.hidden(batch["source"], batch["inputs"], *segments, dropout_key=dropout_key)
+    def hidden(self, model: Seq2Seq, batch: Batch, dropout_key: Key) -> Vectors:
+        segment_ids = batch["source_segments"], batch["segments"]
+        return model.hidden(batch["source"], batch["inputs"], *segment_ids, dropout_key=dropout_key)
 
     def work(self, batch: Batch) -> Work:
         model, source, target = self.setup.model, batch["source"].shape[1], batch["inputs"].shape[1]
@@ -91,7 +104,7 @@ class Translation(GenerationTask):
 
     @functools.cached_property
     def openings(self) -> tuple[list[int], list[int]]:
-        """What goes before a source and a target. A published model may expect its frame there."""
+        """The ids before each source and each target: `data.prefix`, and special tokens."""
         published = "decoder_start_token" in self.tokenizer.settings
         frame = self.tokenizer.frame.before if published else []
         source = frame + self.tokenizer.encode(self.setup.data.prefix.strip())
@@ -99,28 +112,23 @@ class Translation(GenerationTask):
             raise UserError(f"data.prefix fills model.context={self.context}. Shorten it.")
         return source, frame
 
-    def example_lengths(self, store: Store) -> Numbers:
-        return (store.lengths + np.array(list(map(len, self.openings)), np.int32)).max(axis=1)
+    @property
+    def batching(self) -> Batching:
+        def pairs(store: Store, selection: Selection) -> Pairs:
+            return Pairs(store, self.tokenizer, self.context, selection, self.openings)
 
-    def training_batches(self, text: Corpus, size: BatchSize, seed: int) -> Batches:
-        skipped = self._unspellable(text.train)
-        if self.reads_whole_source and self.setup.data.train != "synthetic":
-            skipped = skipped | self.skipped(text.train)
-        else:
-            self.report_cut(text.train, "cut to it")
-        return self._batches(text.train, ~skipped if skipped.any() else ALL, size, seed)
+        is_synthetic = self.setup.data.train == "synthetic"
+        return WholeExamples(
+            self.setup,
+            pairs,
+            truncation="cut to it for the loss",
+            arrays=("source", "source_segments", *TOKEN_ARRAYS),
+            truncate_in_training=is_synthetic or not self.reads_whole_source,
+            unusable=self._with_unknown_characters,
+        )
 
-    def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
-        store = self.store(examples)
-        self.report_cut(store, "cut to it for the loss")
-        return self._batches(store, ALL, size, 0)
-
-    def _batches(self, store: Store, kept: Kept, size: BatchSize, seed: int) -> Batches:
-        pairs = Pairs(store, self.tokenizer, self.context, kept, self.openings)
-        return ExampleBatches(pairs, size, self.context, self.setup.data.pack, seed)
-
-    def _unspellable(self, store: Store) -> Bool[np.ndarray, "records"]:
-        """The pairs that the tokenizer would garble, if the user allows for skipping so many."""
+    def _with_unknown_characters(self, store: Store) -> RecordMask:
+        """The pairs with characters that the tokenizer lacks. Too many of them are an error."""
         data, unknown = self.setup.data, self.tokenizer.unknown
         first_side, none = 0 if self.reads_whole_source else 1, np.zeros(len(store.lengths), bool)
         if unknown is None or holdout.version_of(self.facts) == 1:
@@ -132,99 +140,144 @@ class Translation(GenerationTask):
         records = itertools.chain.from_iterable(shard.records() for shard in shards)
         texts = (text for record in records for text in record[first_side:])
         if not (characters := unknown_characters.name_some(self.tokenizer, texts)):
-            return none  # The text spells the unknown token, and means it.
+            return none  # The text has the unknown token itself, such as a literal <unk>.
         reason = f"have characters that the tokenizer cannot spell, such as {characters}"
         advice = "Start from a model whose vocabulary has them, or train one from scratch"
-        row_lengths.check_skipped(garbled, data.max_skipped, reason, advice)
+        check_skipped(garbled, data.max_skipped, reason, advice)
         return garbled
 
-    def write(
+    def default_limit(self, source_length: int) -> int:
+        """The most new tokens, if the settings give no limit."""
+        return max(3 * source_length + 10, 64)
+
+    def completed(self, decode: DecodeConfig) -> DecodeConfig:
+        """The decoding settings with this model's end tokens and banned tokens filled in."""
+        fine_tuned = bool(self.setup.model.pretrained)
+        return generation.with_special_tokens(decode, self.tokenizer, fine_tuned)
+
+    def _generate_ids(
         self,
-        model: Any,
+        model: Seq2Seq,
         mesh: Mesh,
-        inputs: Mapping[int, Any],
+        source_ids: Sequence[list[int]],
+        numbers: Sequence[int],
         decode: DecodeConfig,
-        hear: OnText | None = None,
+        max_length: int,
+        on_text: generation.OnText | None = None,
+    ) -> list[list[int]]:
+        limits = [
+            min(decode.limit(1, self.default_limit(len(ids))), max_length) for ids in source_ids
+        ]
+        listener = generation.token_listener(on_text, self.tokenizer, decode)
+        start = self.tokenizer.start
+        return generate_all(model, mesh, source_ids, limits, numbers, start, decode, listener)
+
+    def generate(
+        self,
+        model: Seq2Seq,
+        mesh: Mesh,
+        inputs: Inputs,
+        decode: DecodeConfig,
+        on_text: generation.OnText | None = None,
     ) -> list[str]:
-        opening = self.openings[0]
-        room = max(self.context - len(opening) - 1, 1)
-        owners: list[int] = []
+        """Splits each input into parts, translates all the parts together, and joins them again."""
+        decode, prefix = self.completed(decode), self.openings[0]
+        max_length = max(self.context - len(prefix) - 1, 1)
+        numbers: list[int] = []
         parts: list[Part] = []
         for number, text in zip(inputs, texts_of(inputs), strict=True):
-            found = self.parts_of(number, text, room, decode) if text.strip() else []
-            owners += [number] * len(found)
-            parts += found
-        framed = [[*opening, *part.ids, self.tokenizer.end] for part in parts]
-        limits = [min(decode.limit(1, self.usual_limit(len(ids))), self.context) for ids in framed]
-        listener = self.listener([], decode, hear)
-        start = self.tokenizer.start
-        outputs = generate_all(model, mesh, framed, limits, owners, start, decode, listener)
+            text_parts = self.parts_of(number, text, max_length, decode) if text.strip() else []
+            numbers += [number] * len(text_parts)
+            parts += text_parts
+        source_ids = [[*prefix, *part.ids, self.tokenizer.end] for part in parts]
+        outputs = self._generate_ids(
+            model, mesh, source_ids, numbers, decode, self.context, on_text
+        )
 
         texts: dict[int, list[tuple[str, str]]] = {number: [] for number in inputs}
-        for owner, part, ids in zip(owners, parts, outputs, strict=True):
-            texts[owner].append((part.text, self.text_after([], ids, decode)))
-        unended = sum(not has_ended(ids, decode) for ids in outputs)
-        if unended and not (decode.max_new_tokens or decode.max_length):
-            log.warning("%d output(s) did not end, and stop at the length limit.", unended)
+        for number, part, ids in zip(numbers, parts, outputs, strict=True):
+            texts[number].append((part.text, generation.output_text(self.tokenizer, ids, decode)))
+        unfinished = sum(not generation.has_ended(ids, decode) for ids in outputs)
+        if unfinished and not (decode.max_new_tokens or decode.max_length):
+            log.warning("%d output(s) did not end, and stop at the length limit.", unfinished)
         return list(map(sentences.join, texts.values()))
 
-    def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        """A row of cross-attention bears the name of the token that it went on to write."""
+    def predict(
+        self, model: Seq2Seq, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+    ) -> list[Result]:
+        return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
+
+    def stream(
+        self,
+        model: Seq2Seq,
+        mesh: Mesh,
+        given: Any,
+        decode: DecodeConfig,
+        write: Callable[[str], Any],
+    ) -> None:
+        generate = functools.partial(self.generate, model, mesh, {0: given}, decode)
+        generation.stream_text(generate, self.tokenizer, write)
+
+    def attention(self, model: Seq2Seq, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
+        """Each row of cross-attention is labelled with the token that it predicted."""
         tokenizer, (text,) = self.tokenizer, texts_of({0: given})
         source = [*self.openings[0], *tokenizer.encode(text), tokenizer.end]
         attention_views.check_length(len(source), self.context)
-        limit = decode.limit(1, self.usual_limit(len(source)))
-        limits = [max(min(limit, self.context, attention_views.MOST_TOKENS), 1)]
-        how = tokenizer.start, self.completed(decode)
-        (output,) = generate_all(model, mesh, [source], limits, [0], *how)
-        fed = [tokenizer.start, *output[:-1]]
-        weights = attention_views.weights_of_one(model, [source, fed])
-        read, before, written = (spell(tokenizer, ids) for ids in (source, fed, output))
+        # The decoder reads at least the start token, so there is always one row to label.
+        decode = self.completed(decode)
+        if decode.limit(1, 1) < 1:
+            decode = decode.replace(max_new_tokens=1, max_length=None)
+        max_length = min(self.context, attention_views.MAX_TOKENS)
+        (output,) = self._generate_ids(model, mesh, [source], [0], decode, max_length)
+        decoder_input = [tokenizer.start, *output[:-1]]
+        weights = attention_views.weights_of_one(model, [source, decoder_input])
+        read, fed, predicted = (spell(tokenizer, ids) for ids in (source, decoder_input, output))
         return attention_views.labelled(
-            weights, encoder=(read, read), decoder=(before, before), cross=(written, read)
+            weights, encoder=(read, read), decoder=(fed, fed), cross=(predicted, read)
         )
 
-    def usual_limit(self, source: int) -> int:
-        return max(3 * source + 10, 64)
-
-    def parts_of(self, number: int, text: str, room: int, decode: DecodeConfig) -> list[Part]:
-        """The whole text, or its sentences if the model knows only those or has no room for it."""
+    def parts_of(self, number: int, text: str, max_length: int, decode: DecodeConfig) -> list[Part]:
+        """The whole text, or its sentences if it is too long or the model knows only sentences."""
         by_sentence = decode.by_sentence
         if by_sentence is None:
             by_sentence = self.facts.get("by_sentence", False)
-        if not by_sentence and len(ids := self.tokenizer.encode(text)) <= room:
+        if not by_sentence and len(ids := self.tokenizer.encode(text)) <= max_length:
             return [Part(text, ids)]
-        found = sentences.split(text, self.facts.get("sentence_rules", "en"))
-        encoded = self.tokenizer.encode_batch(map(str.strip, found) if found[1:] else [text])
-        parts = [p for whole in map(Part, found, encoded) for p in self._shortened(whole, room)]
-        if not by_sentence or len(parts) > len(found):
+        pieces = sentences.split(text, self.facts.get("sentence_rules", "en"))
+        encoded = self.tokenizer.encode_batch(map(str.strip, pieces) if pieces[1:] else [text])
+        parts = [
+            p for whole in map(Part, pieces, encoded) for p in self._shortened(whole, max_length)
+        ]
+        if not by_sentence or len(parts) > len(pieces):
             message = "Input %d is longer than model.context=%d tokens, and is read in %d parts."
             log.warning(message, number + 1, self.context, len(parts))
         return parts
 
-    def _shortened(self, part: Part, room: int) -> list[Part]:
+    def _shortened(self, part: Part, max_length: int) -> list[Part]:
         """A sentence that is too long is halved between words, until the halves fit."""
-        if len(part.ids) <= room:
+        if len(part.ids) <= max_length:
             return [part]
         if len(words := part.text.split()) < 2:
-            return [Part("", part.ids[i : i + room]) for i in range(0, len(part.ids), room)]
+            return [
+                Part("", part.ids[i : i + max_length]) for i in range(0, len(part.ids), max_length)
+            ]
         halves = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
         encoded = map(Part, halves, self.tokenizer.encode_batch(halves))
-        return [shorter for half in encoded for shorter in self._shortened(half, room)]
+        return [shorter for half in encoded for shorter in self._shortened(half, max_length)]
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
+        self, model: Seq2Seq, mesh: Mesh, examples: Sequence[Record], loss: float
     ) -> tuple[Scores, Samples]:
         texts, references = ([record[side] for record in examples] for side in range(2))
-        outputs = self.write(model, mesh, dict(enumerate(texts)), self.completed(self.setup.decode))
-        return {"perplexity": perplexity(loss), **self.compare(outputs, references)}, [
+        outputs = self.generate(model, mesh, dict(enumerate(texts)), self.setup.decode)
+        scores, _ = super().assess(model, mesh, examples, loss)
+        return scores | self.compare(outputs, references), [
             {"source": texts[i][:1000], "output": outputs[i], "reference": references[i]}
-            for i in some(len(texts))
+            for i in sample_indices(len(texts))
         ]
 
     def compare(self, outputs: list[str], references: list[str]) -> Scores:
+        """Corpus BLEU and chrF."""
         from sacrebleu.metrics import BLEU, CHRF
 
         tokenize = self.setup.data.bleu_tokenizer or scripts.bleu_tokenizer(references)
@@ -236,10 +289,10 @@ class Translation(GenerationTask):
         }
 
     def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
-        tokenizer = self.framing(self.openings[1], [self.tokenizer.end])
+        tokenizer = generation.with_frame(self.tokenizer, self.openings[1], [self.tokenizer.end])
         decode = self.completed(self.setup.decode)
         if not (decode.max_new_tokens or decode.max_length):  # transformers would stop after 20.
             decode = decode.replace(
-                max_new_tokens=min(self.usual_limit(self.context), self.context)
+                max_new_tokens=min(self.default_limit(self.context), self.context)
             )
         return self.name, tokenizer, decode

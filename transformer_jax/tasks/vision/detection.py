@@ -22,7 +22,15 @@ from transformer_jax.models import resnet
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.detr import Detr
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, TaskAssets, some
+from transformer_jax.tasks.base import (
+    Batch,
+    Loss,
+    Result,
+    Samples,
+    Scores,
+    TaskAssets,
+    sample_indices,
+)
 from transformer_jax.tasks.file_task import Chance, named
 from transformer_jax.tasks.text import encoder_task
 from transformer_jax.tasks.vision.matching import matching_loss
@@ -190,7 +198,7 @@ class Detection(PictureTask):
                 "output": ", ".join(told[i][n]["label"] for n in _surest(told[i], 0.5)),
                 "reference": ", ".join(thing.label for thing in examples[i].things),
             }
-            for i in some(len(told))
+            for i in sample_indices(len(told))
         ]
 
     def attention(

@@ -19,7 +19,16 @@ from transformer_jax.models.cost import Work
 from transformer_jax.models.swin import Swin
 from transformer_jax.models.vit import VisionTransformer
 from transformer_jax.tasks import attention_views
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, Setup, TaskAssets, some
+from transformer_jax.tasks.base import (
+    Batch,
+    Loss,
+    Result,
+    Samples,
+    Scores,
+    Setup,
+    TaskAssets,
+    sample_indices,
+)
 from transformer_jax.tasks.file_task import Chance, named
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text import encoder_task
@@ -133,7 +142,7 @@ class ImageClassification(PictureTask):
                 "label": examples[i].label,
                 "output": self.labels[told[i]],
             }
-            for i in some(len(told))
+            for i in sample_indices(len(told))
         ]
 
     def attention(
