@@ -15,11 +15,11 @@ from transformer_jax.utils import logs
 
 
 def tune_process() -> None:
-    """Sets the whole process up as the command line does. No other call changes such settings.
+    """Sets up the whole process as the command line does. Call it before JAX computes anything.
 
-    Progress messages go to standard error, compiled programs are cached on disk, and freed memory
-    is kept for the next step, which makes a CPU faster. JAX may take 90% of a GPU's memory. Call
-    it before JAX computes anything.
+    Progress messages go to standard error, compiled programs are cached on disk, and JAX may take
+    90% of a GPU's memory. Freed memory is kept for the next step, which makes a CPU faster. No
+    other call changes settings of the process.
     """
     process.keep_memory()
     process.use_most_gpu_memory()
@@ -30,7 +30,7 @@ def tune_process() -> None:
 
 
 def _join_hosts(distributed: bool) -> None:
-    """The caller may also have joined a cluster already."""
+    """Joins a cluster if asked, and adapts to one that the caller has joined already."""
     if distributed:
         cluster.join()
     index, count = process.host()
@@ -42,7 +42,13 @@ def _join_hosts(distributed: bool) -> None:
 
 @logs.root_logger_preserved()
 def prepare(config: Source | Config, overrides: Overrides | None = None) -> Experiment:
-    """Tokenises the data into `data.cache`, and returns the parts of a training loop."""
+    """Tokenises the data into `data.cache`, and returns the parts of a training loop.
+
+    `config` and `overrides` are as for `train`.
+
+        experiment = tj.prepare("translation", {"data.train": "pairs.tsv"})
+        model, batch = experiment.model(), next(experiment.batches())
+    """
     settings = load_config(config, overrides)
     _join_hosts(distributed=False)
     return Experiment(settings.suited_to_data())
@@ -56,7 +62,14 @@ def train(
     *,
     distributed: bool = False,
 ) -> Run:
-    """Trains a preset or YAML file into the folder `out`, or resumes the run that is there."""
+    """Trains a model into the folder `out`, or resumes the run that is there.
+
+    `config` is a preset's name, a YAML file or a `Config`, and `overrides` changes its settings.
+    With `distributed`, this process joins a cluster of hosts. The result has the run's path and its
+    validation scores.
+
+        run = tj.train("translation", "runs/ende", {"data.train": "pairs.tsv"})
+    """
     folder = RunFolder(out)
     folder.check_path()
     request = resume.read_request(config, overrides or {}, folder)
@@ -68,7 +81,12 @@ def train(
 def load(
     model: Source, overrides: Overrides | None = None, *, distributed: bool = False
 ) -> Predictor:
-    """A run's best weights, a Hugging Face folder or a model from the hub, on all devices."""
+    """Loads a model onto all devices, and returns a `Predictor` that can be called on inputs.
+
+    `model` is a run, whose best weights are taken, a Hugging Face folder, or a name on the hub.
+
+        tj.load("runs/ende", {"decode.beams": 4})("A dog runs.")
+    """
     _join_hosts(distributed)
     return Predictor.open(model, overrides or {})
 
@@ -77,12 +95,15 @@ def load(
 def evaluate(
     model: Source, overrides: Overrides | None = None, *, distributed: bool = False
 ) -> Scores:
-    """The scores on `data.test`."""
+    """Returns a model's scores by name, on `data.test` or else on the validation split.
+
+    tj.evaluate("runs/ende", {"data.test": "test.tsv"})["bleu"]
+    """
     predictor = load(model, overrides, distributed=distributed)
     check_not_redacted(predictor.config.data.test or predictor.config.data.valid or "")
     return predictor.evaluate()
 
 
 def export(model: Source, out: Source, overrides: Overrides | None = None) -> None:
-    """Writes a new folder that transformers loads."""
+    """Writes a model into the new folder `out`, in the format that transformers loads."""
     load(model, overrides).export(out)

@@ -1,11 +1,11 @@
-"""The exception for problems that the user can fix, and what keeps a message safe to show."""
+"""The exception for problems that the user can fix, and functions that make messages safe."""
 
 import difflib
 import re
 from collections.abc import Iterable
 
 REDACTED = "***"
-# The second form is a password with a slash in it, which a port is not.
+# The second alternative matches a password that has a slash in it, but not `host:port/`.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+/)[^\s@]*)@")
 _QUERY = re.compile(r"((?:https?|ftp)://[^\s?]*\?)([^\s,]+)", re.IGNORECASE)
 _PUBLIC_PARAMETERS = {"dl", "download", "export", "format", "raw"}
@@ -16,7 +16,7 @@ _CONTROL_CHARACTERS = {
 
 
 class UserError(Exception):
-    """Its message names the cause and the fix. The command line prints it and exits with 2."""
+    """A problem that the user can fix. The command line prints its message and exits with 2."""
 
     def __init__(self, message: object = "") -> None:
         super().__init__(redact(str(message)))
@@ -50,7 +50,7 @@ def printable(text: str) -> str:
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them all."""
+    """A sentence that offers the nearest valid name, or else lists them all."""
     names = sorted(valid)
     if near := difflib.get_close_matches(wrong, names, n=1, cutoff=0.7):
         return f"Did you mean {near[0]}?"

@@ -62,7 +62,12 @@ def divisors(number: int) -> str:
 
 
 def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh of all devices. Its axes are Auto: XLA fills in what the table leaves open."""
+    """Returns a mesh with the axes `data`, `fsdp` and `tensor`, by default over all devices.
+
+    The axes are of type Auto, so XLA chooses any sharding that the model does not state.
+
+        mesh = tj.make_mesh(tj.MeshConfig(fsdp=4, tensor=2))
+    """
     devices = devices or jax.devices()
     shape = (config or MeshConfig()).shape(len(devices))
     if devices[0].platform == "tpu":
@@ -73,7 +78,10 @@ def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = 
 
 
 def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
-    """The network between slices is slow, so they divide the quietest axes: `data`, then `fsdp`."""
+    """Puts the axes that communicate least, `data` and then `fsdp`, across TPU slices.
+
+    The network between slices is slow.
+    """
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -87,17 +95,17 @@ def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
 
 
 def abstract_mesh(config: MeshConfig, devices: int) -> AbstractMesh:
-    """A mesh of devices that need not be here."""
+    """A mesh without real devices, for planning a run on another machine."""
     return AbstractMesh(config.shape(devices), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
 
 
 def shards(mesh: AnyMesh, axis: str) -> int:
-    """Into how many parts the mesh splits a logical axis."""
+    """The number of shards into which the mesh splits a logical axis."""
     return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
 
 
 def partition(mesh: AnyMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
-    """Looks each axis up in the table. One that the mesh does not divide stays whole."""
+    """Maps logical axes to mesh axes by RULES. An axis that does not divide is replicated."""
 
     def mesh_axes(size: int, axis: str | None) -> tuple[str, ...] | None:
         if axis is None or size % shards(mesh, axis):
@@ -112,13 +120,13 @@ def sharding(mesh: AnyMesh, shape: Sequence[int] = (), axes: Axes = ()) -> Named
 
 
 def active_mesh() -> AbstractMesh | None:
-    """The mesh in force, unless it has one device or the code already runs device by device."""
+    """The current mesh, or None on one device and inside `shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    """Names an activation's leading axes. It does nothing without a mesh."""
+    """Shards an activation by the logical names of its leading axes, if there is a mesh."""
     if (mesh := active_mesh()) is None:
         return x
     padded = (*axes, *[None] * (x.ndim - len(axes)))
@@ -137,12 +145,12 @@ def on_mesh(mesh: AnyMesh, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
-    """The rows of a global batch that this host's devices hold."""
+    """The indices of the rows of a global batch that this host's devices hold."""
     parts = sharding(mesh, (rows,), ("batch",)).addressable_devices_indices_map((rows,))
     return np.unique([np.arange(rows)[part] for part in parts.values()])
 
 
 def shard_batch(mesh: Mesh, batch: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-    """Builds global arrays from this host's rows of a batch."""
+    """Turns this host's rows of a batch into global arrays that are sharded by row."""
     by_row = sharding(mesh, (shards(mesh, "batch"),), ("batch",))
     return {name: jax.make_array_from_process_local_data(by_row, x) for name, x in batch.items()}

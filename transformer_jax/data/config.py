@@ -1,4 +1,4 @@
-"""Where the text is, and how it becomes tokens."""
+"""The `data.*` settings: where the data is, and how it becomes tokens."""
 
 import io
 from typing import Annotated, Literal
@@ -23,7 +23,7 @@ class DataConfig(Settings):
     tags: str | None = None
     """The names of tags that the data gives as numbers, from 0 on, as `O,B-PER,I-PER`."""
     encoding: str = "utf-8"
-    """Of text files, as Python names it."""
+    """The encoding of text files, as Python names it."""
     prefix: str = ""
     """Text that goes before each source, such as T5's `summarize:`."""
     tokenizer: str | None = None

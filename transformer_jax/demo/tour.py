@@ -1,4 +1,4 @@
-"""Trains a translator and a language model, and tells what they can do."""
+"""Trains a small translator and a language model, and shows their output."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ PROMPT = 'The "for" statement'
 
 
 def run(out: str, steps: int | None = None) -> Iterator[str]:
-    """Paragraphs to print, each as soon as it is known. Earlier demos' folders are left alone."""
+    """Yields paragraphs to print as they are ready. It never reuses an earlier demo's folder."""
     folders = (Folder(out if n == 1 else f"{out}-{n}") for n in itertools.count(1))
     folder = next(f for f in folders if not (f.fs.exists(f.path) and f.fs.ls(f.path)))
     yield from _translator(folder, steps or 300)

@@ -36,7 +36,7 @@ class AttentionMaps:
     def save(
         self, path: str | os.PathLike[str], layer: int | None = None, head: int | None = None
     ) -> None:
-        """The page if the path ends in .html, and otherwise the figure."""
+        """Writes the interactive page if the path ends in .html, and otherwise the figure."""
         path = os.fspath(path)
         if pictures.check_suffix(path, SUFFIXES) == ".html":
             pictures.write_page(self.page(layer, head), path)
@@ -70,7 +70,7 @@ class AttentionMaps:
         return figure
 
     def page(self, layer: int | None = None, head: int | None = None) -> str:
-        """One file with nothing to fetch. It opens on the given layer and head."""
+        """A self-contained HTML page, which opens on the given layer and head."""
         starts = {view.name: index for view, index in self._having(layer, head)}
         views = [_as_json(view) | {"layer": starts.get(view.name)} for view in self.views]
         return pictures.render("attention.html", data={"views": views, "head": head})
@@ -80,7 +80,7 @@ class AttentionMaps:
         return f'<div><iframe {frame} srcdoc="{html.escape(self.page())}"></iframe></div>'
 
     def _having(self, layer: int | None, head: int | None) -> list[tuple[View, int]]:
-        """The views that have the layer, each with that layer's place in its weights."""
+        """The views that have the layer, each with that layer's index in its weights."""
         heads = self.views[0].weights.shape[1]
         if head is not None and not 0 <= head < heads:
             raise UserError(f"There is no head {head}. Choose from 0 to {heads - 1}.")
@@ -98,7 +98,7 @@ class AttentionMaps:
 
 
 def readable(labels: Sequence[str]) -> list[str]:
-    """Where a word of a joined script is cut, the letters keep the shapes that they have in it."""
+    """Tokens for display. The letters of a split Arabic word keep their joined shapes."""
     joined = [
         bool(JOINS_ONWARD.search(a) and JOINS_BACK.match(b))
         for a, b in zip(["", *labels], [*labels, ""], strict=True)
@@ -110,7 +110,7 @@ def readable(labels: Sequence[str]) -> list[str]:
 
 
 def is_right_to_left(labels: Sequence[str]) -> bool:
-    """By most of the letters, special tokens aside."""
+    """Whether most letters, outside special tokens, are written right to left."""
     text = "".join(label for label in labels if not regex.fullmatch(r"<.+>|\[.+\]", label))
     return len(regex.findall(r"[\p{bc=R}\p{bc=AL}]", text)) > len(regex.findall(r"\p{bc=L}", text))
 
@@ -140,7 +140,7 @@ def _heat_map(axes: "Axes", view: View, weights: np.ndarray) -> None:
 
 
 def _over_picture(axes: "Axes", patches: Patches, weights: np.ndarray) -> None:
-    """What gets little attention is dimmed."""
+    """Draws a picture, dimmed where it gets little attention."""
     grid = weights[-patches.rows * patches.columns :].reshape(patches.rows, patches.columns)
     shade = np.zeros((*grid.shape, 4))
     shade[..., 3] = 0.85 * (1 - np.sqrt(grid / grid.max()))
@@ -150,7 +150,10 @@ def _over_picture(axes: "Axes", patches: Patches, weights: np.ndarray) -> None:
 
 
 def _as_json(view: View) -> dict[str, Any]:
-    """Each weight is one byte: the root of its share of the largest, so small ones survive."""
+    """Encodes each weight in one byte, as the square root of its ratio to the largest.
+
+    The root keeps small weights visible.
+    """
     sizes = np.abs(view.weights)
     top = float(sizes.max()) or 1.0
     data = {

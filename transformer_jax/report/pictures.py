@@ -31,7 +31,7 @@ def new_figure(width: float, height: float) -> "Figure":
 
 @functools.cache
 def as_text() -> dict[str, Any]:
-    """How to draw a user's words: dollar signs begin no formula, and any script finds a font."""
+    """Matplotlib options for a user's text: `$` is literal, and CJK scripts get a font."""
     from matplotlib.font_manager import get_font_names
 
     more = sorted(
@@ -47,7 +47,7 @@ def save(figure: "Figure", path: str) -> None:
 
 
 def embedded(figure: "Figure") -> str:
-    """As the address of an image that needs no other file."""
+    """The figure as a `data:` URL, so that a page needs no other file."""
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120, bbox_inches="tight")
     return f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"

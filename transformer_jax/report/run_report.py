@@ -1,4 +1,4 @@
-"""A run's `report.html`, and the page that compares runs: no script, and nothing to fetch."""
+"""A run's `report.html`, and the page that compares runs. Both are self-contained."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -13,7 +13,10 @@ from transformer_jax.utils.storage import DamagedFileError
 
 
 def compare(runs: Sequence[Source], out: Source) -> None:
-    """Writes a page with the runs' curves, their scores, and the settings that differ."""
+    """Writes an HTML page to `out` with the runs' curves, scores and differing settings.
+
+    tj.compare(["runs/small", "runs/large"], "comparison.html")
+    """
     pictures.check_suffix(os.fspath(out), (".html",))
     folders = {folder.path: folder for folder in map(RunFolder, runs)}
     if not folders:
@@ -26,7 +29,7 @@ def compare(runs: Sequence[Source], out: Source) -> None:
 
 
 def summary(folder: RunFolder) -> run_report.Summary:
-    """A run that has not ended has no scores but its lowest validation loss so far."""
+    """A run's metrics, scores and settings. An unfinished run is scored by its best loss."""
     if (stored := folder.settings()) is None:
         raise UserError(f"{folder} is not a run: it has no config.yaml of one. Check the path.")
     rows, scores = read_rows(folder), {}

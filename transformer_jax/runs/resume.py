@@ -1,4 +1,4 @@
-"""The settings of a resumed run: the run's own, under those that the user gives and may change."""
+"""Decides a resumed run's settings: the saved ones, plus those changes that are allowed."""
 
 import contextlib
 import dataclasses
@@ -88,7 +88,7 @@ def _follow_extends(source: str) -> tuple[str | None, set[str]]:
 
 
 def request_facts(request: Request, config: Config) -> dict[str, Any]:
-    """For `run.json`: the preset, and what was asked for where the data then decided."""
+    """For `run.json`: the preset, and the requested value of each setting that the data changed."""
     requested, chosen = request.config.flat(), config.flat()
     fitted = {
         key: requested[key]
@@ -117,7 +117,7 @@ def saved_config(folder: RunFolder) -> Config:
 
 
 def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config:
-    """Refuses any change that would make it another run."""
+    """The saved config with the user's changes. Raises for any that would make another run."""
     facts, old = folder.facts, saved.flat()
     changes = _changes(request, saved, facts)
     refused = [
@@ -154,7 +154,7 @@ def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> 
 
 
 def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user asks for that is neither the run's nor what the run was once asked for."""
+    """The requested settings that differ both from the run's and from its first request's."""
     old, new = saved.flat(), request.config.flat()
     keys = {"task", *request.user_keys}
     if _names_another_preset(request, saved, facts):
@@ -166,7 +166,7 @@ def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[
 
 
 def _task_for_data(request: Request, saved: Config) -> str:
-    """The data may call for a variant of the task that the command names."""
+    """The task that a new run would get, since the data may select a variant of it."""
     config = (
         request.config if request.config.data.train else request.config.replace(data=saved.data)
     )
@@ -174,8 +174,11 @@ def _task_for_data(request: Request, saved: Config) -> str:
 
 
 def _names_another_preset(request: Request, saved: Config, facts: Mapping[str, Any]) -> bool:
-    """A run that does not record its preset is taken for another's if that one has its model, and
-    the named one has not."""
+    """Whether the command names a different preset from the one that the run began with.
+
+    Older runs do not record their preset. For those the answer is yes if the named preset has a
+    different model from the run's, and another preset has the same.
+    """
     if request.preset is None or "preset" in facts:
         return request.preset not in (None, facts.get("preset"))
     requested = request.config.flat()
@@ -221,7 +224,7 @@ def with_automatic_choices(request: Request, config: Config) -> Config:
 
 
 def earlier_choices(saved: Config, config: Config, folder: RunFolder) -> dict[str, Any]:
-    """What `auto` chose before on this machine. Other choices would not give the same bits."""
+    """The values that `auto` took before on this machine. Resuming bit for bit needs them."""
     facts, old, new = folder.facts, saved.flat(), config.flat()
     choices = facts.get("choices", {}) if _is_same_machine(saved, config, facts) else {}
     return {key: value for key, value in choices.items() if old[key] == new[key] == "auto"}

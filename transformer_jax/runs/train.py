@@ -29,11 +29,11 @@ MAX_SCORED_EXAMPLES = 5000
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A finished run. It can stand wherever its path can."""
+    """A finished run. It can be passed wherever a path is expected."""
 
     path: str
     scores: Scores
-    """On the validation split, with the best weights."""
+    """The scores of the best weights on the validation split."""
 
     def __fspath__(self) -> str:
         return self.path
@@ -48,7 +48,7 @@ class Run:
 
 
 def train(request: resume.Request, folder: RunFolder) -> Run:
-    """Every check comes before the first write to the folder."""
+    """Trains or resumes a run. Nothing is written to the folder until every check has passed."""
     resuming = bool(checkpoints.saved_steps(folder))
     experiment, trainer = (_resumed if resuming else _new)(request, folder)
     data, lease = experiment.data, Lease(folder)
@@ -81,7 +81,7 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
 
 
 def _new(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Trainer]:
-    """A run of ours that never reached a checkpoint is replaced, and no other file is."""
+    """Sets up a new run. It may replace a run that never saved, but no other files."""
     folder.settings()  # Refuses a newer format.
     if not (is_ours := bool(folder.facts)):
         folder.check_free({})

@@ -43,7 +43,7 @@ _OUT_OF_REACH = re.compile(
 
 @dataclasses.dataclass
 class Progress:
-    """What a run knows apart from its arrays."""
+    """The part of a run's state that lives on the host."""
 
     step: int = 0
     steps: int = 0
@@ -85,7 +85,7 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
 
 
 class Checkpoint:
-    """One saved step. Reading raises `DamagedFileError` unless it gives what was saved."""
+    """One saved step. Reading raises `DamagedFileError` if it differs from what was saved."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
         folder.check_path()
@@ -93,14 +93,17 @@ class Checkpoint:
         self.path: Any = (_LiteralPath if folder.local else epath.Path)(folder / self.name)
 
     def forget_listings(self) -> None:
-        """Orbax lists a bucket through a gcsfs instance of etils's own, whose cache never expires,
-        and so misses what TensorStore, `Folder` and other hosts have written or deleted."""
+        """Clears Orbax's cached listing of a bucket.
+
+        That cache never expires, so it would miss what TensorStore, `Folder` and other hosts have
+        written or deleted.
+        """
         if not self.folder.local and hasattr(backend := self.path._backend, "fs"):
             backend.fs(self.path).invalidate_cache()
 
     @functools.cached_property
     def _record(self) -> tuple[Progress, dict[str, int] | None, dict[str, str] | None]:
-        """The first release wrote the progress alone."""
+        """The progress, checksums and fingerprints. Older runs have only the progress."""
         with self._reading():
             record = self.folder.read_json(f"{self.name}/progress/metadata")
             if "checksums" in record and record.pop("crc") != _crc(record):
@@ -132,7 +135,11 @@ class Checkpoint:
     def restore(
         self, abstract: Mapping[str, Any], prefix: str = "", spare: Sequence[str] = ()
     ) -> Weights:
-        """Each device reads its own shards, whatever mesh saved them. Only `spare` may be left."""
+        """Reads the arrays of `abstract`, with its dtypes and shardings, whatever mesh saved them.
+
+        Their names in the checkpoint begin with `prefix`. Any other array under that prefix is an
+        error, unless `spare` names it.
+        """
         self._check_fit(abstract, self.shapes(prefix), spare)
         restored = {}
         for group in self._groups([prefix + name for name in abstract]):
@@ -204,7 +211,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _damaged_on_all_hosts(self) -> Iterator[None]:
-        """A host reads only its own shards, but all must fall back together."""
+        """Raises on every host if any found damage, so that all fall back together."""
         try:
             yield
         except DamagedFileError:
@@ -240,7 +247,10 @@ class Checkpoint:
 
 
 def finished_steps(folder: RunFolder) -> list[int]:
-    """Newest first. On a disk a whole checkpoint is renamed, and on a bucket it gets a mark."""
+    """The fully written steps, newest first.
+
+    On a disk these have been renamed into place, and on a bucket they have a marker file.
+    """
     steps = [int(name) for name in folder.names(CHECKPOINTS) if re.fullmatch(r"[1-9][0-9]*", name)]
     return [
         step
@@ -250,7 +260,7 @@ def finished_steps(folder: RunFolder) -> list[int]:
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
-    """As `finished_steps`, but an error for a run that has lost its checkpoints."""
+    """Like `finished_steps`, but raises if the run has lost its checkpoints."""
     steps = finished_steps(folder)
     if not steps and folder.has_saved:
         raise UserError(
@@ -261,7 +271,7 @@ def saved_steps(folder: RunFolder) -> list[int]:
 
 
 def readable(folder: RunFolder) -> Iterator[Checkpoint]:
-    """The checkpoints whose records are sound, newest first."""
+    """The checkpoints whose records are intact, newest first."""
     for step in saved_steps(folder):
         checkpoint = Checkpoint(folder, step)
         with contextlib.suppress(DamagedFileError):
@@ -276,7 +286,7 @@ def restore_state(folder: RunFolder, step: int, abstract: Any) -> Any:
 
 
 def restore_newest(folder: RunFolder, abstract: Any) -> tuple[Any, Progress] | None:
-    """The state and progress of the newest sound checkpoint, or None if the run has not saved."""
+    """The state and progress of the newest intact checkpoint, or None if there is none yet."""
     if not (steps := saved_steps(folder)):
         return None
     return _first_intact(

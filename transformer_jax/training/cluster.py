@@ -1,4 +1,4 @@
-"""Many hosts: joining them, and making them agree."""
+"""Joins several hosts into a cluster, and keeps their decisions the same."""
 
 import ipaddress
 import os
@@ -21,7 +21,7 @@ def join() -> None:
     if jax.distributed.is_initialized():
         return None
     address, count, index = (os.environ.get(name) for name in VARIABLES)
-    # JAX's own handler would swallow SIGTERM, also while no step is there to save.
+    # JAX's own handler would swallow SIGTERM, even before there is a step to save.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         if count is None and index is None:
@@ -55,7 +55,7 @@ def is_first_host() -> bool:
 
 
 def on_first_host(action: Callable[[], Any]) -> None:
-    """One host acts while the others wait, and if it fails, they all do."""
+    """Runs `action` on host 0 while the others wait. If it fails, all hosts raise."""
     if jax.process_count() == 1:
         action()
         return
@@ -72,16 +72,16 @@ def on_first_host(action: Callable[[], Any]) -> None:
 
 
 def on_any_host(condition: bool) -> bool:
-    """The same answer on every host. All must ask."""
+    """Whether `condition` is true on any host. Every host must call it."""
     if jax.process_count() == 1:
         return condition
     return bool(multihost_utils.process_allgather(np.int32(condition)).any())
 
 
 class Vote:
-    """The largest of the hosts' numbers, the same on each, without stalling the devices.
+    """Takes the maximum of some integers over all hosts, without stalling the devices.
 
-    On many hosts a call answers the previous call's vote, which the devices have finished by then.
+    On several hosts a call returns the result of the previous call, which is ready by then.
     """
 
     def __init__(self, mesh: Mesh) -> None:

@@ -1,4 +1,4 @@
-"""How long to train, on how much at a time, and when to look up."""
+"""The `train.*` settings: a run's length, its batches, and how often it logs and saves."""
 
 import fnmatch
 import math
@@ -52,10 +52,11 @@ class TrainConfig(Settings):
 
     @property
     def microbatches(self) -> int:
-        """`accumulate` as a number: 1 until `auto` has been fitted to a device."""
+        """`accumulate` as a number. `auto` counts as 1 until it has been fitted to a device."""
         return 1 if self.accumulate == "auto" else self.accumulate
 
     def frozen(self, weights: list[str]) -> set[str]:
+        """The names of the weights that `train.freeze` matches."""
         found: set[str] = set()
         for part in filter(None, map(str.strip, (self.freeze or "").split(","))):
             if not (

@@ -19,12 +19,12 @@ MICROBATCH_TOKENS = 16_384
 
 
 def whole_rows(mesh: sharding.AnyMesh, rows: int, microbatches: int) -> int:
-    """A batch's rows, with enough of padding for each piece to divide among the devices."""
+    """Rounds a number of rows up, so that each microbatch divides evenly among the devices."""
     return rows + -rows % (sharding.shards(mesh, "batch") * microbatches)
 
 
 def feed(batches: Batches, first: int, stop: int, mesh: Mesh, microbatches: int) -> Iterator[Batch]:
-    """Batches on the devices. Each host reads only the rows that its own devices hold."""
+    """Yields the batches from `first` to `stop`, sharded. Each host reads only its own rows."""
 
     def local_rows(rows: int) -> np.ndarray:
         return sharding.local_rows(mesh, whole_rows(mesh, rows, microbatches))
@@ -55,7 +55,7 @@ class Evaluator:
         self._task, self._mesh, self._microbatches = task, mesh, microbatches
 
     def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
-        """The mean loss, and the number of tokens or examples that it is over."""
+        """The mean loss, and the number of tokens or examples in that mean."""
         total, weight, _ = self.sums(weights, batches)
         return total / (weight or 1), weight
 

@@ -1,8 +1,8 @@
-"""One trainer to a run folder.
+"""Keeps two trainers from using the same run folder.
 
-File locks do not reach across Google Drive or a bucket, so the holder keeps rewriting a small file.
-A newcomer on the same machine asks whether that process lives. One elsewhere watches the file, and
-takes over if it stays the same. No two clocks are ever compared.
+File locks do not work on Google Drive or a bucket, so the holder keeps rewriting a small file. A
+second trainer on the same machine checks whether the holder's process is alive. One on another
+machine watches the file, and takes over if it stops changing. Clocks are never compared.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ SILENT_BEATS = 10
 
 
 def _machine() -> str:
-    """Names the set of processes that this one can see. A container has its own."""
+    """Identifies the set of processes that this one can see: its host and its container."""
     namespace = "/proc/self/ns/pid"
     inside = os.readlink(namespace) if os.path.exists(namespace) else ""
     return f"{socket.gethostname()} {inside}"

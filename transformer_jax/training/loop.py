@@ -43,7 +43,7 @@ def _explaining_out_of_memory() -> Iterator[None]:
 
 
 class Loop:
-    """Trains from a folder's newest sound checkpoint, or from the start if it has none."""
+    """Trains from a folder's newest intact checkpoint, or from step 0 if it has none."""
 
     def __init__(
         self, trainer: Trainer, train: Batches, valid: Batches, folder: RunFolder, lease: Lease
@@ -64,7 +64,7 @@ class Loop:
         return out_of_patience or self.progress.step >= self.trainer.steps
 
     def run(self, pretrained: Weights) -> Progress:
-        """`pretrained` has the weights that do not start at random."""
+        """Trains to the end. `pretrained` has the weights that do not start at random."""
         with _explaining_out_of_memory():
             self._restore_or_start(pretrained)
         if self.finished:
@@ -106,7 +106,7 @@ class Loop:
         self.meter = Meter(peak and peak * self.mesh.size)
 
     def _train(self, requests: signals.StopRequests) -> int:
-        """Returns the number of the signal that stopped it, or 0."""
+        """Runs steps. Returns the number of the signal that stopped it early, or 0."""
         config, progress, steps = self.config, self.progress, self.trainer.steps
         batches = feed(self.train, progress.step, steps, self.mesh, config.microbatches)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
@@ -147,6 +147,7 @@ class Loop:
         self._read_results(keep=1)  # The devices run one step while the host prepares the next.
 
     def _read_results(self, keep: int = 0) -> None:
+        """Waits for all but the last `keep` steps, and adds up their metrics."""
         while len(self._unread) > keep:
             step = self.progress.step + 1 - len(self._unread)
             step_metrics, flops_per_token = self._unread.popleft()
@@ -163,7 +164,7 @@ class Loop:
                 self.outputs[1].advance(step)
 
     def _log(self, validate: bool) -> None:
-        """A step's training and validation figures share a row, so that no step is there twice."""
+        """Logs one row, which holds the validation loss too if that is due."""
         self._read_results()
         progress = self.progress
         row: Row = {"step": progress.step, "loss": progress.total / (progress.weight or 1)}

@@ -1,4 +1,4 @@
-"""Speed between two logged rows. Compiling, validating and saving are left out."""
+"""Measures training speed between two logged rows, without compiling, validating or saving."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ from transformer_jax.training.metrics import Row
 
 class Meter:
     def __init__(self, peak_flops: float | None) -> None:
-        """`peak_flops` is that of all devices together."""
+        """`peak_flops` is the peak rate of all devices together, if it is known."""
         self._peak = peak_flops
         self._reset()
 

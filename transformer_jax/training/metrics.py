@@ -25,7 +25,7 @@ UPLOAD_SECONDS = 60
 
 
 def read_rows(folder: Folder) -> list[Row]:
-    """Leaves out any line that a crash has cut short or filled with zeros."""
+    """Reads `metrics.jsonl`, without any line that a crash has cut short or zeroed."""
     rows = []
     for line in folder.read(METRICS).split(b"\n") if folder.has(METRICS) else []:
         with contextlib.suppress(ValueError):
@@ -64,7 +64,7 @@ def _event(row: Row | None) -> bytes:
 
 
 class MetricsLog:
-    """Starts from the rows up to `step`: any later ones are about to be trained again."""
+    """Appends rows to both logs. Rows after `step` are dropped, as those steps run again."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
         self._folder, self._events = folder, f"{EVENTS}/events.out.tfevents.{int(time.time())}.run"

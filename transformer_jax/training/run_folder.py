@@ -51,7 +51,7 @@ class RunFolder(Folder):
             )
 
     def check_free(self, names: Mapping[str, str]) -> None:
-        """A new run may share a folder with other files, but overwrites none."""
+        """Raises if a new run would overwrite a file here. Other files may share the folder."""
         if self.local and os.path.isfile(self.path):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
         for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, *names):
@@ -65,7 +65,7 @@ class RunFolder(Folder):
     def begin(
         self, settings: Mapping[str, Any], files: Mapping[str, str], facts: Mapping[str, Any]
     ) -> None:
-        """`run.json` comes first, so that the folder is known as ours if the rest is cut short."""
+        """Starts a run. `run.json` goes first, since it marks a half-written folder as ours."""
         if self.has_saved:
             raise UserError(f"Another trainer has just made a run in {self}. Choose another --out.")
         self.write_json(FACTS, {**facts, "saved": False})
@@ -87,7 +87,7 @@ class RunFolder(Folder):
 
     @property
     def has_saved(self) -> bool:
-        """Tells a run that lost its checkpoints from one that died before its first."""
+        """Whether the run ever saved. If so, having no checkpoint means that they were lost."""
         return bool(self.facts.get("saved"))
 
     def note_checkpoint(self) -> None:

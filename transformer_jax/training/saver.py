@@ -22,27 +22,27 @@ with epy.lazy_imports():
 
 MIN_INTERVAL, MAX_INTERVAL = 180.0, 3600.0
 PAUSED_SHARE = 0.02
-"""Of a run's time, what the devices may spend waiting for saves."""
+"""The share of a run's time that the devices may spend waiting for saves."""
 BUSY_SHARE = 0.25
-"""Of a run's time, what may have a save going on in the background."""
+"""The share of a run's time in which a save may be running in the background."""
 BUCKET_BYTES_PER_HOUR = 100e9
 """Cloud Storage bills a deleted object for seven more days, so each byte written has a cost."""
 
 
 def checkpoint_interval(paused: float, busy: float, bucket_bytes: int) -> float:
-    """The seconds between checkpoints, from the seconds and the bytes that one takes."""
+    """The seconds between checkpoints, given how long a save pauses and runs, and its size."""
     by_bytes = 3600 * bucket_bytes / BUCKET_BYTES_PER_HOUR
     return min(max(MIN_INTERVAL, paused / PAUSED_SHARE, busy / BUSY_SHARE, by_bytes), MAX_INTERVAL)
 
 
 class Saver:
-    """Keeps the latest checkpoint, the one before it, and the best that each of the two names.
+    """Keeps the two latest checkpoints, and the step that each of them records as the best.
 
-    Google Drive can lose a file after it has been read back, which is why the one before stays.
+    The second latest stays because Google Drive can lose a file after it has been read back.
     """
 
     def __init__(self, folder: RunFolder, start: Progress) -> None:
-        """`start` is the progress that the run goes on from."""
+        """`start` is the progress from which training continues."""
         self._folder, self._last_verified = folder, dataclasses.replace(start)
         self._fingerprints = folder.facts.get("fingerprints")
         self.interval = MIN_INTERVAL
@@ -65,7 +65,7 @@ class Saver:
             self._checkpointer.close()
 
     def save(self, state: Any, progress: Progress) -> None:
-        """Returns once the arrays are copied."""
+        """Starts a save, and returns as soon as the arrays have been copied to the host."""
         self._wait()
         began, arrays = time.monotonic(), checkpoints.by_name(state)
         checkpoint = Checkpoint(self._folder, progress.step)
@@ -95,7 +95,7 @@ class Saver:
             self._wait()
 
     def hurry(self) -> None:
-        """The process must stop soon. From now on nothing is read back, and so nothing deleted."""
+        """Skips reading checkpoints back, and so deleting old ones, since the process must stop."""
         self._hurried.set()
 
     def _wait(self) -> None:

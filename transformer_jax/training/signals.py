@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 
 class StopRequests:
-    """Notes a signal instead of dying of it. A second Ctrl-C stops at once."""
+    """Records SIGTERM and SIGINT in `received`. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.received = 0

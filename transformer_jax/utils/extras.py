@@ -13,7 +13,7 @@ PACKAGES = {
 
 
 def need(module: str, extra: str) -> Any:
-    """The module, or a message with the line that installs it."""
+    """Imports an optional module, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -29,15 +29,17 @@ def show_messages() -> None:
 
 
 def show_only_warnings() -> None:
-    """For every host but the first, which would only repeat its messages."""
+    """Silences progress messages. It is for hosts that would only repeat those of host 0."""
     _handler.setLevel(logging.WARNING)
 
 
 @contextlib.contextmanager
 def root_logger_preserved() -> Iterator[None]:
-    """Orbax and Grain log through absl, which gives a root logger without handlers one for good.
-    The program's own `logging.basicConfig` would then do nothing. So a stand-in holds the place,
-    and prints warnings as Python does without any handler."""
+    """Keeps absl, which Orbax and Grain log through, from adding a handler to the root logger.
+
+    The program's own `logging.basicConfig` would do nothing after that. So a temporary handler is
+    installed, which prints warnings as Python does when there is no handler.
+    """
     stand_in = _ToStandardError(logging.WARNING)
     if not logging.root.handlers:
         logging.root.addHandler(stand_in)
@@ -48,7 +50,7 @@ def root_logger_preserved() -> Iterator[None]:
 
 
 def hide_repeated_write_errors() -> None:
-    """A checkpoint that cannot be written gives one message, without a traceback for each array."""
+    """Hides the traceback that Orbax logs for each array of a failed save."""
     if not isinstance(sys.unraisablehook, _LateWrites):
         sys.unraisablehook = _LateWrites(sys.unraisablehook)
     for library in ("absl", "asyncio"):
@@ -67,8 +69,10 @@ class _LateWrites:
 
 
 def _not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Orbax logs the traceback of a failure that it also raises, and that `Saver` then explains.
-    So does asyncio, for each further write that had failed by then."""
+    """A log filter that drops Orbax's and asyncio's tracebacks for a failed save.
+
+    The error is also raised, and `Saver` explains it.
+    """
     error = record.exc_info[1] if record.exc_info else None
     is_ours = "orbax" in record.pathname or str(error).partition(": ")[2].startswith(
         ("Error writing", "Error reading")

@@ -34,13 +34,13 @@ def cache_home() -> Path:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """A URL as it is, and a path in a form that works from any directory."""
+    """Makes a local path absolute, and leaves a URL as it is."""
     path = os.fspath(path)
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
 def filesystem(location: str | os.PathLike[str]) -> tuple[Any, str]:
-    """fsspec's file system with no cached listings, and the path as that spells it."""
+    """An fsspec file system without cached listings, and the path within it."""
     path = absolute(location)
     if "://" not in path:  # fsspec would take `::` in a local name for a chain of URLs.
         return LocalFileSystem(), LocalFileSystem._strip_protocol(path)
@@ -65,7 +65,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 class Folder:
-    """A folder in which every file appears whole or not at all. No name is read as a pattern."""
+    """A local or remote folder whose files are written atomically. Names are never globs."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.fs, root = filesystem(location)
@@ -80,7 +80,7 @@ class Folder:
         return f"{self.path}/{name}"
 
     def fs_path(self, name: str) -> str:
-        """A file's name as `self.fs` spells it."""
+        """The path of a file in this folder, as `self.fs` expects it."""
         return f"{self._root}/{name}"
 
     def has(self, name: str) -> bool:
@@ -93,7 +93,7 @@ class Folder:
         return True
 
     def names(self, subfolder: str) -> list[str]:
-        """What is directly in a subfolder, which may be missing."""
+        """The names directly inside a subfolder, or none if it does not exist."""
         if not self.has(subfolder):
             return []
         with self.accessing(subfolder):
@@ -105,7 +105,7 @@ class Folder:
             return bytes(self.fs.cat_file(self.fs_path(name)))
 
     def read_json(self, name: str, default: Any = None) -> Any:
-        """With a default, the file may be missing."""
+        """Parses a JSON file. If it is missing, returns the default, if one is given."""
         if default is not None and not self.has(name):
             return default
         try:
@@ -122,7 +122,7 @@ class Folder:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        """Opens a temporary file, which takes the name once the block ends without error."""
+        """Opens a temporary file, and renames it once the block ends without an error."""
         self.make()
         temporary = f"{name}.{uuid.uuid4().hex[:8]}{TEMPORARY}"
         try:
@@ -143,7 +143,7 @@ class Folder:
                 self.remove(temporary)
 
     def write(self, name: str, content: str | bytes) -> None:
-        """Many hosts may write the same content under one name at once."""
+        """Writes a file. Several hosts may write the same content to it at once."""
         data = content.encode() if isinstance(content, str) else content
         if self.local:
             with self.create(name) as file:
@@ -179,7 +179,7 @@ class Folder:
 
     @contextlib.contextmanager
     def accessing(self, name: str) -> Iterator[None]:
-        """Turns a failed request into a `StorageError`. Whether a file is there is no failure."""
+        """Turns a failed request into a `StorageError`. A missing or existing file is not one."""
         try:
             yield
         except (UserError, FileNotFoundError, FileExistsError, NotADirectoryError):

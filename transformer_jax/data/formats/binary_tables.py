@@ -18,7 +18,7 @@ TMX_CODES = {"bpt", "ept", "it", "ph", "ut"}
 
 
 def parquet_objects(file: File) -> Objects:
-    """Lists of class numbers become the names that Hugging Face's `datasets` stores with them."""
+    """Yields the rows, with lists of class ids replaced by the names that `datasets` stored."""
     from pyarrow import parquet
 
     with file.open() as stream:

@@ -28,10 +28,10 @@ class Scene(NamedTuple):
 
 
 def read_scenes(spec: str, config: DataConfig) -> list[Scene]:
-    """`FILE` or `FILE,FOLDER`. JSON Lines as `predict --json` writes them serve too."""
+    """Reads `FILE` or `FILE,FOLDER`. The file is COCO JSON, or the output of `predict --json`."""
     annotations_path, *folders = files.split_paths(spec)
     found: list[dict[str, Any]] = []
-    # Splits may share their folder of pictures, so only their annotations are held against these.
+    # Splits may share their folder of pictures, so only annotation files are checked for overlap.
     annotations = {
         split: files.split_paths(value)[0]
         for split in ("train", "valid", "test")

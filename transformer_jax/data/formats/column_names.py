@@ -1,4 +1,4 @@
-"""The names that people give to columns, and what each name says of a column's part."""
+"""Common column names, and the field of a record that each one suggests."""
 
 import re
 import unicodedata
@@ -57,7 +57,7 @@ _HEADER_WORDS = {name for names in FIELD_NAMES.values() for name in names} | MET
 
 
 def key(title: str) -> str:
-    """The same for `User ID`, `user_id` and `userId`."""
+    """Normalises a column name, so that `User ID`, `user_id` and `userId` are equal."""
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", title).casefold())
 
 

@@ -1,4 +1,4 @@
-"""Decides which columns of a table fill which fields of a record, or refuses where it is unsure."""
+"""Decides which columns of a table fill which fields of a record, and raises if unsure."""
 
 import dataclasses
 import shlex
@@ -22,7 +22,7 @@ EVENTS = ("user", "item", "time")
 TEXT_FIELDS = {"text", "source", "target", "sentence1", "sentence2", "question", "context"}
 PROMPT_NAMES = {"instruction", "prompt", "question", "query"}
 PROMPT_PARTS = ("input", "context")
-"""Joined to a prompt, as in Alpaca and Dolly."""
+"""Columns that are appended to a prompt, as in the Alpaca and Dolly data sets."""
 SPARE_COLUMNS = {
     DOCUMENTS: {"title", "headline", "source", "path", "filepath"},
     CONVERSATIONS: {"system", "prompt", "source"},
@@ -30,9 +30,9 @@ SPARE_COLUMNS = {
     QUESTIONS: {"title"},
     ("file", "text"): {"normalizedtext"},
 }
-"""Text that published data sets carry beside these fields, and that needs no field of its own."""
+"""For each kind of record, text columns of published data sets that are safe to ignore."""
 WITHOUT_TEXT = (EVENTS, ("sequence", "labels"), ("sequence", "labels", "mask"))
-"""Records for which no further column is content, whatever it holds."""
+"""Kinds of record for which any further column is safe to ignore."""
 
 Choice = list[list[int]]
 """For each field, the columns that fill it. The texts of several are joined."""
@@ -43,12 +43,12 @@ class Column:
     index: int
     title: str | None
     values: list[Any]
-    """Of the first rows."""
+    """The cells of the first rows."""
     content: Content
 
     @property
     def name(self) -> str:
-        """As `data.columns` takes it."""
+        """The name or number that selects this column in `data.columns`."""
         title = (self.title or "").strip()
         is_plain = title.isprintable() and "," not in title and not title.isdecimal()
         return title if title and is_plain else str(self.index)
@@ -86,7 +86,7 @@ def parse_columns(setting: str | None, fields: Sequence[str]) -> list[str] | Non
 
 
 def named_choice(name: str, header: list[str] | None, names: Sequence[str]) -> Choice:
-    """The columns of `data.columns`: names or numbers, of which `+` joins several."""
+    """Resolves the entries of `data.columns`: names or numbers, or several joined by `+`."""
     titles = [key(title) for title in header or []]
 
     def index(column: str) -> int:
@@ -110,7 +110,7 @@ def has_names(header: list[str], fields: Fields) -> bool:
 
 
 def choose(name: str, columns: list[Column], fields: Fields) -> Choice:
-    """The columns for each field, by their names or else by what they hold."""
+    """Chooses the columns for each field, by their names or else by their values."""
     header = [column.title or "" for column in columns]
     named = match_names(header, fields)
     choice = _complete(named, columns, fields)
@@ -124,7 +124,7 @@ def choose(name: str, columns: list[Column], fields: Fields) -> Choice:
 
 
 def _complete(named: list[int | None], columns: list[Column], fields: Fields) -> Choice:
-    """Gives each field that no name points to the first free column that could hold it."""
+    """Fills each field that no name matched with the first free column that could hold it."""
     taken = list(named)
     for position, field in enumerate(fields):
         if taken[position] is None:
@@ -136,7 +136,7 @@ def _complete(named: list[int | None], columns: list[Column], fields: Fields) ->
 
 
 def _candidates(free: list[Column], field: str) -> list[Column]:
-    """The columns that could hold a field. Only where few are left can ids or numbers be text."""
+    """The columns that could hold a field. Ids and numbers count as text only as a last resort."""
     free = [c for c in free if c.content is not Content.EMPTY] or free
     if field in EVENTS:
         times = [column for column in free if contents.holds_times(column.values)]
@@ -172,7 +172,7 @@ _CONTENT_NAMES = {*PROMPT_NAMES, *PROMPT_PARTS, "system", "systemprompt", "histo
 
 
 def _repeats(column: Column, used: list[Column]) -> bool:
-    """Whether each value of a named column is in the used ones already, or is made of them."""
+    """Whether a named column only repeats the used columns, in part or joined together."""
     rows = zip(column.values, *(other.values for other in used), strict=True)
     return column.title is not None and all(
         any(cell in text for text in texts) or all(text in cell for text in texts)
@@ -187,7 +187,7 @@ def _doubt(
     choice: Choice,
     unused: list[Column],
 ) -> str | None:
-    """Why a choice cannot be trusted, if it cannot."""
+    """The reason why a choice cannot be trusted, or None if it can."""
     if missing := [field for field, indices in zip(fields, choice, strict=True) if not indices]:
         return f"no column is left for the {missing[0]}"
     if unused:
@@ -203,7 +203,7 @@ def _doubt(
 
 
 def _suits(column: Column, field: str, chosen: list[Column], columns: list[Column]) -> bool:
-    """Whether a column that has no telling name can be taken for a field."""
+    """Whether a column's values suit a field that its name does not match."""
     others = [c for c in columns if c not in chosen and c.content is not Content.EMPTY]
     if field == "time":
         is_rating = contents.holds_ratings(column.values) or column.is_metadata

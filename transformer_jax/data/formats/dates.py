@@ -1,4 +1,4 @@
-"""Dates as they are spelled, and the calendar that they follow."""
+"""Parses dates, and infers the regular step between them."""
 
 import datetime
 import re
@@ -32,7 +32,7 @@ class Calendar(NamedTuple):
 
 
 def readings(cells: Sequence[str], where: Where) -> list[Dates]:
-    """One reading, or two if the day and the month could be either way round."""
+    """Parses the cells. There are two results if day and month could be either way round."""
     import pandas as pd
 
     cells, original = _in_full(cells), cells
@@ -105,14 +105,14 @@ def zone_of(cell: str) -> datetime.tzinfo | None:
 
 
 def in_zone(dates: Dates, zone: datetime.tzinfo | None) -> Dates:
-    """Dates of `readings`, which are in UTC or in local time, as they are written in `zone`."""
+    """Expresses dates from `readings`, which are in UTC or local time, in `zone`."""
     if zone is None:
         return dates
     return dates.tz_convert(zone) if dates.tz else dates.tz_localize(zone)
 
 
 def instants(dates: Dates) -> np.ndarray:
-    """As NumPy's dates, which have no time zone."""
+    """Converts to NumPy's dates, which have no time zone."""
     return np.asarray(dates.tz_localize(None))
 
 

@@ -48,9 +48,9 @@ def _detect_delimiter(top: list[str]) -> str:
 
 
 def _was_quoted_by_a_program(lines: list[str]) -> bool:
-    """Whether tab-separated lines follow CSV's rules for quotation marks, and show a need to.
+    """Whether tab-separated lines follow CSV's quoting rules, and have cells that need them.
 
-    In other files a quotation mark is an ordinary character.
+    In other tab-separated files a quotation mark is an ordinary character.
     """
     text = "".join(lines)
     match = QUOTED_TSV.match(text)
@@ -79,7 +79,7 @@ def _plain_cells(line: str) -> list[str]:
 
 
 def _without_doubled_quotes(cell: str) -> str:
-    """Only a program writes a cell in quotation marks with doubled ones inside."""
+    """Unquotes a cell that has doubled quotation marks inside, which only a program writes."""
     is_quoted = QUOTED_CELL.fullmatch(cell) and '""' in cell[1:-1]
     return cell[1:-1].replace('""', '"') if is_quoted else cell
 

@@ -43,7 +43,7 @@ def read(file: File, encoding: str) -> Iterator[Protein]:
 
 
 def residues(letters: str, where: str) -> str:
-    """In capitals, without spaces or a closing stop sign. A gap to fill stays, as [MASK]."""
+    """Normalises a sequence: upper case, with no spaces or final `*`. `[MASK]` is kept."""
     sequence = "".join(letters.split()).upper().removesuffix("*").replace("<MASK>", "[MASK]")
     if (wrong := NO_RESIDUE.search(sequence.replace("[MASK]", ""))) or not sequence:
         cause = f"{wrong[0]!r} is no amino acid" if wrong else "it is empty"

@@ -1,4 +1,4 @@
-"""Finds a table's header: whether it has one, and below which title."""
+"""Finds a table's header row, which may be missing or stand below a title."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -81,7 +81,7 @@ def _first_full_row(cells: list[list[str]]) -> int:
 
 
 def _has_usual_names(rows: list[list[str]]) -> bool:
-    """Whether the first row has usual names alone, and the next one does not."""
+    """Whether all cells of the first row are common column names, unlike the second's."""
     usual = [sum(map(bool, row)) > 1 and all(map(is_usual_name, filter(None, row))) for row in rows]
     return usual[0] and not any(usual[1:])
 

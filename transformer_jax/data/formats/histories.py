@@ -28,7 +28,7 @@ class History(NamedTuple):
 
 
 def split_items(line: str) -> list[str]:
-    """At tabs if there are any, so that a name may have spaces. Otherwise at commas and spaces."""
+    """Splits at tabs if there are any, so that names may have spaces, else at commas and spaces."""
     return [
         item.strip() for item in re.split("\t" if "\t" in line else r"[,\s]", line) if item.strip()
     ]
@@ -73,7 +73,7 @@ def _has_users(name: str, histories: list[History]) -> bool:
 
 
 def _cells(line: str) -> list[str]:
-    """MovieLens parts its cells with two colons."""
+    """Splits a line into cells. MovieLens separates them with `::`."""
     if "\t" in line:
         return line.rstrip("\n").split("\t")
     return line.strip().split("::") if "::" in line else split_items(line)
@@ -105,7 +105,7 @@ def _event_table(file: File, encoding: str, reader: RecordReader) -> Table:
 
 
 def _from_events(name: str, rows: list[sources.Located]) -> list[History]:
-    """Events of the same time keep the order of their rows, and a repeated row counts once."""
+    """Sorts events by time, keeping the row order of ties. A repeated row counts once."""
     unique: dict[tuple[str, ...], sources.Located] = {}
     for row in rows:
         unique.setdefault(tuple(map(str.strip, row.record)), row)

@@ -14,9 +14,9 @@ WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
 
 
 def json_objects(lines: Iterable[str], name: str, *, is_json: bool) -> tuple[Objects, str]:
-    """The objects, and what their numbers count: lines, or the rows of an array.
+    """The objects, and the unit of their numbers: `line`, or `row` for an array.
 
-    `is_json` says that the file's name promises one document, and not JSON Lines.
+    `is_json` is true if the file's suffix says JSON, and not JSON Lines.
     """
     lines, top = iter(lines), list[str]()
     filled: list[str] = []

@@ -1,4 +1,4 @@
-"""The labels of a split: one spelling for each class, and a message for a cell that is no label."""
+"""Reads a split's labels, merges their spellings, and refuses cells that are not labels."""
 
 import math
 import re
@@ -21,7 +21,7 @@ SCORE_NAMES = {"score", "similarity", "rating"}
 
 
 def label_key(label: str) -> str:
-    """The same for `Good` and `good`, and for `1` and `1.0`."""
+    """Normalises a label, so that `Good` equals `good`, and `1` equals `1.0`."""
     if whole := re.fullmatch(r"(-?\d+)\.0+", label):
         return whole[1]
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
@@ -78,7 +78,7 @@ def _refuse_non_labels(rows: Sequence[Located], labels: list[str]) -> None:
 
 
 def _is_total(row: Located, labels: list[str]) -> bool:
-    """Whether a sheet's last row is named so, and has a number that is the sum or no label."""
+    """Whether a sheet's last row is a total, by its name and its number."""
     if row.table.has_objects or not TOTAL.fullmatch(row.record[0]):
         return False
     *others, last = map(number, labels)

@@ -28,9 +28,10 @@ ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def find(path: str, suffixes: Collection[str], found: list[files.File] | None = None) -> list[str]:
-    """The paths of a folder's, an archive's or a glob's files of a kind. One file is just taken.
+    """The paths with one of `suffixes` in a folder, archive or glob.
 
-    `found` has the files at `path`, if only some of them are to be used.
+    A single file is taken whatever its suffix. Pass `found` to choose among only some of the files
+    at `path`.
     """
     found = found or files.find(path)
     if len(found) == 1 and found[0].path.lower().endswith(ARCHIVES):
@@ -78,14 +79,14 @@ def digest(data: bytes) -> str:
 
 
 def beside(table: str, name: str) -> str:
-    """A path that a table gives is relative to the table's folder."""
+    """Resolves a path from a table's cell, relative to the table's folder."""
     name = name.strip().replace("\\", "/")
     is_whole = os.path.isabs(name) or "://" in name or name.startswith("tfds:")
     return name if is_whole else f"{os.path.dirname(table)}/{name}"
 
 
 def listed(spec: str, config: DataConfig, fields: Fields) -> list[tuple[str, str]]:
-    """The rows of tables that have a file and a text for it."""
+    """Reads the (path, text) rows of tables."""
     return with_paths(sources.read_located(spec, config, fields))
 
 

@@ -1,4 +1,4 @@
-"""Numbers as a table spells them: with decimal points or commas, and marks between thousands."""
+"""Parses numbers that have decimal points or commas, and thousands separators."""
 
 import math
 import re
@@ -17,7 +17,10 @@ SWAP_MARKS = str.maketrans(".,", ",.")
 def read_numbers(
     cells: Sequence[str], where: Callable[[int], str], semicolons: bool = False
 ) -> Float[np.ndarray, "cells"]:
-    """NaN for a cell that is no number. The decimal mark is the one that fits more cells."""
+    """Parses cells, with NaN for any that is no number.
+
+    The decimal mark is whichever of `.` and `,` parses more of them.
+    """
     points = np.array([number(cell) for cell in cells])
     if not (semicolons or any("," in cell for cell in cells)):
         return points
@@ -33,7 +36,7 @@ def read_numbers(
 
 
 def number(cell: str) -> float:
-    """With a decimal point, or NaN."""
+    """Parses a number that uses a decimal point. Returns NaN if it is none."""
     cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
     try:
         return float(re.sub("[, ']", "", cell) if GROUPED.fullmatch(cell) else cell)

@@ -1,4 +1,4 @@
-"""Pictures as people have them, as upright RGB pixels."""
+"""Reads pictures as upright RGB pixels, and augments them for training."""
 
 import os
 import warnings
@@ -15,17 +15,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.utils.extras import need
 
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".heic",
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"),
+    *(".gif", ".tif", ".tiff", ".avif", ".heic"),
 )
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 """Pillow reads more, but some of those by running another program."""
@@ -40,7 +31,7 @@ class Labelled(NamedTuple):
 
 
 def open_picture(source: Any) -> Image:
-    """From a path, a Pillow image or an array. What is transparent becomes white."""
+    """Opens a path, a Pillow image or an array as RGB. Transparent pixels become white."""
     pillow, operations = need("PIL.Image", "vision"), need("PIL.ImageOps", "vision")
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "An input"
     if name.startswith("tfds:"):
@@ -81,7 +72,7 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 def square(
     picture: Image, side: int, method: int, rng: np.random.Generator | None, augment: str
 ) -> Rgb:
-    """With chance, of a random part that has at least 70% of each side."""
+    """Resizes a picture. With `rng`, it first crops at random, keeping 70% or more of each side."""
     size, box = np.array(picture.size), None
     if rng is not None and augment != "none":
         crop = size * rng.uniform(0.7, 1, 2)
@@ -96,7 +87,7 @@ def flips(rng: np.random.Generator | None, augment: str) -> bool:
 
 
 def read_labelled(spec: str, config: DataConfig) -> list[Labelled]:
-    """A folder or archive with a folder for each class, a table of files and labels, or TFDS."""
+    """Reads a folder or archive of class folders, a table of files and labels, or TFDS."""
     if spec.startswith("tfds:"):
         names = [f"{spec}#{number}" for number in range(tfds.open_split(spec)[2])]
         examples = ((name, *tfds.picture(name)) for name in names)
@@ -114,7 +105,7 @@ def read_labelled(spec: str, config: DataConfig) -> list[Labelled]:
 
 
 def checked(file: str) -> tuple[str, tuple[int, int]]:
-    """A digest of the pixels, and the width and height. A damaged file shows before training."""
+    """Decodes a picture, so that damage shows before training. Returns its digest and size."""
     picture = open_picture(file)
     return media.digest(picture.tobytes()), picture.size
 
@@ -131,9 +122,7 @@ def _by_folder(spec: str, paths: list[str]) -> list[tuple[str, str]]:
         path for path, components in zip(paths, parts, strict=True) if len(components) == depth + 1
     ]:
         raise UserError(f"{loose[0]} is in no class's folder. Move it into one, or remove it.")
-    if {"train", "test"} <= (names := {components[depth].lower() for components in parts}) or {
-        "train",
-        "val",
-    } <= names:
+    names = {components[depth].lower() for components in parts}
+    if "train" in names and names & {"test", "val"}:
         raise UserError(f"{spec} has folders for splits, and not for classes. Name one of those.")
     return [(path, components[depth]) for path, components in zip(paths, parts, strict=True)]

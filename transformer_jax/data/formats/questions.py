@@ -1,4 +1,4 @@
-"""Questions with their contexts, and answers that are a part of those."""
+"""Reads questions, their contexts, and answers that are spans of the contexts."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ class Question(NamedTuple):
     question: str
     answers: tuple[str, ...]
     answer_start: int
-    """Of the first answer, in characters."""
+    """The first answer's offset in the context, in characters."""
 
 
 def read_questions(spec: str, config: DataConfig) -> list[Question]:
-    """SQuAD's JSON, its questions as objects, or a table of question, context and answer."""
+    """Reads SQuAD's JSON, its questions as objects, or a table of the three fields."""
     reader = RecordReader(QUESTIONS, parse_columns(config.columns, QUESTIONS))
     found: list[Question] = []
     skipped = 0

@@ -18,14 +18,14 @@ from transformer_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 JOINER = "\n\n"
-"""Stands between the texts of columns that fill one field."""
+"""The separator between the texts of columns that fill the same field."""
 
 
 @functools.cache
 def record_maker(fields: Fields) -> Callable[[Any], Record]:
-    """Makes a named tuple with these fields from their texts.
+    """Returns a function that makes a named tuple with these fields from a list of texts.
 
-    It prints and pickles as a plain tuple, since a run's fingerprints are digests of that form.
+    The tuple prints and pickles as a plain one, since a run's fingerprints are digests of that.
     """
     named = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
     plain = {"__repr__": tuple.__repr__, "__reduce__": lambda self: (tuple, (tuple(self),))}
@@ -68,7 +68,7 @@ class RecordReader:
         return choice
 
     def read(self, table: Table) -> Iterator[tuple[int, Record]]:
-        """Each row's number and its record."""
+        """Yields each row's number and its record."""
         if not table.sample:
             return
         header, make = table.header, record_maker(self.fields)
@@ -92,7 +92,7 @@ class RecordReader:
                 pick, width = self._picker(table, choice), len(cells)
             else:
                 cells = cells + [MISSING] * (width - len(cells))
-            if cells == header and not table.has_objects:  # Files were joined with their headers.
+            if cells == header and not table.has_objects:  # Concatenated files repeat the header.
                 continue
             try:
                 record = make(pick(cells))
@@ -141,7 +141,7 @@ def titles_of(table: Table, choice: Choice) -> list[str]:
 
 
 class _BadCell(Exception):
-    """Its message follows the name of the row."""
+    """An error in a cell. The reader puts the row's location before its message."""
 
 
 def _field(cells: list[Any], indices: list[int], titles: list[str]) -> str:

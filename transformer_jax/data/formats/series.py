@@ -46,7 +46,11 @@ class Series:
 
 
 def read_series(spec: str, config: DataConfig) -> Series:
-    """`data.columns` names the dates and then the series. By default, all columns of numbers."""
+    """Reads a table of time series.
+
+    `data.columns` names the date column and then the series. By default, every column of numbers is
+    a series.
+    """
     file, *others = splits.data_files(spec, config)
     if others:
         raise UserError(
@@ -135,7 +139,7 @@ def _date_columns(columns: list[Column]) -> list[int]:
 
 
 def _is_no_series(column: Column) -> bool:
-    """Whether a column numbers the rows, as a price index does not, or repeats their dates."""
+    """Whether a column holds row numbers or parts of dates. A price index does not."""
     name = key(column.title or "")
     is_id = column.is_id and (column.content is Content.COUNTER or not name.endswith("index"))
     is_date = name in ("year", "quarter", "month", "week", "day", "weekday", "hour", "timestamp")
@@ -143,14 +147,14 @@ def _is_no_series(column: Column) -> bool:
 
 
 def _joined(parts: tuple[str, ...]) -> str:
-    """One date from its date and time, or from its year and what follows that."""
+    """Joins the cells that make one date: a date and a time, or a year, month and day."""
     if len(parts) > 1 and parts[0].isdecimal() and len(parts[0]) == 4:
         return "-".join(part.zfill(2) for part in parts)
     return " ".join(parts)
 
 
 def _distinct_titles(columns: list[Column], least: int) -> list[str]:
-    """A repeated name gets a number, since each series is scaled under its name."""
+    """The column names, with repeats numbered, since each series is scaled by name."""
     titles: list[str] = []
     for index in range(max(len(columns), least)):
         original = (columns[index].title or "").strip() if index < len(columns) else ""

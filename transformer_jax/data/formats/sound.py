@@ -1,4 +1,4 @@
-"""Recordings as Whisper hears them: 16,000 samples a second, and a spectrogram of those."""
+"""Reads recordings at 16 kHz, and computes Whisper's log-mel spectrogram."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ class Spoken(NamedTuple):
 
 
 def open_sound(source: Any) -> Samples:
-    """From a path, or an array of floats that is at 16 kHz already. Channels are averaged."""
+    """Opens a path, or an array of floats at 16 kHz, as mono samples."""
     if not isinstance(source, str | os.PathLike):
         if np.ndim(source) != 1 or np.asarray(source).dtype.kind != "f":
             raise UserError("Give a recording as a path, or as one channel of floats at 16 kHz.")
@@ -59,7 +59,7 @@ def open_sound(source: Any) -> Samples:
 
 
 def pieces(samples: Samples, most: int) -> Iterator[Samples]:
-    """Parts of at most `most` samples, each cut at the quietest 0.2 s of its last third."""
+    """Yields chunks of at most `most` samples, each cut at the quietest 0.2 s of its last third."""
     pause = RATE // 5
     while len(samples) > most:
         energy = np.cumsum(samples[2 * most // 3 : most].astype(np.float64) ** 2)
@@ -70,7 +70,10 @@ def pieces(samples: Samples, most: int) -> Iterator[Samples]:
 
 
 def log_mel(samples: Samples, frames: int, bins: int) -> Float[np.ndarray, "frames bins"]:
-    """With silence after the samples. Powers span 80 dB below the loudest, scaled to about ±1."""
+    """The log-mel spectrogram, padded with silence to `frames`.
+
+    It keeps the 80 dB below the loudest value, scaled to about ±1.
+    """
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), FRAME // 2, "reflect")
     windows = np.lib.stride_tricks.sliding_window_view(padded, FRAME)[::HOP][:frames]
     power = np.abs(np.fft.rfft(windows * np.hanning(FRAME + 1)[:-1])) ** 2
@@ -80,7 +83,7 @@ def log_mel(samples: Samples, frames: int, bins: int) -> Float[np.ndarray, "fram
 
 @functools.cache
 def _mel_filters(bins: int) -> Float[np.ndarray, "frequencies bins"]:
-    """Triangles of equal area on Slaney's scale: linear up to 1 kHz, which is mel 15, then not."""
+    """Triangular filters of equal area on Slaney's scale: linear to 1 kHz, then logarithmic."""
     growth = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2000) / growth, bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * growth))
@@ -90,7 +93,7 @@ def _mel_filters(bins: int) -> Float[np.ndarray, "frequencies bins"]:
 
 
 def read_spoken(spec: str, config: DataConfig) -> list[Spoken]:
-    """A table of files and texts, or as in LibriSpeech, lines of a file's stem and its text."""
+    """Reads a table of files and texts, or LibriSpeech's lines of a file's stem and its text."""
     rows: list[tuple[str, str]] = []
     reader = RecordReader(FIELDS, parse_columns(config.columns, FIELDS))
     for table in splits.data_files(spec, config):

@@ -27,20 +27,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 VERSION = 2
-"""A part of each stamp. Raise it when the same file gives other records."""
+"""A part of each cache key. Raise it when the same file gives different records."""
 CHUNK = 2**16
-"""Running text is read in pieces of about this many characters, which end with a line."""
+"""Running text is read in chunks of whole lines, of about this many characters."""
 LONGEST_CHUNK = 2**20
-"""A line with more characters than this comes in several pieces."""
+"""A line with more characters than this is cut into several chunks."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
     stamp: str
-    """Changes whenever the records do, and is known without reading them."""
+    """A cache key that changes whenever the records do, and is known without reading them."""
     read: Callable[[], Iterable[Record]]
     running: bool = False
-    """The records are the pieces of one document."""
+    """Whether the records are the chunks of one running text, and not separate examples."""
 
     def usable(self, record: Record) -> bool:
         return self.running or is_complete(record)
@@ -62,7 +62,7 @@ class Located(NamedTuple):
 
 
 def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Shard]:
-    """`fields` names the texts of a record, such as PAIRS or DOCUMENTS."""
+    """Opens a split as shards. `fields` names a record's texts, such as PAIRS or DOCUMENTS."""
     fields = tuple(fields)
     names = parse_columns(config.columns, fields)
     if spec == "synthetic":
@@ -119,7 +119,7 @@ def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Recor
 
 
 def read_located(spec: str, config: DataConfig, fields: Fields) -> list[Located]:
-    """As `read_all`, for tables, and with the row of each record."""
+    """Like `read_all`, but only for tables, and with the row that each record is from."""
     if spec.startswith("tfds:"):
         names, parts = tfds.parts(spec, parse_columns(config.columns, fields), fields)
         return locate(spec, (table() for _, table in parts), RecordReader(fields, names))
@@ -137,7 +137,7 @@ def locate(spec: str, opened: Iterable[Table], reader: RecordReader) -> list[Loc
 
 
 def first_columns(spec: str, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
-    """The columns of the first file, from which a task tells which kind of record it is given."""
+    """The columns of the first file, from which a task infers the kind of its records."""
     return _columns_of(_first_file(spec, config), config, *kinds)
 
 
@@ -190,7 +190,7 @@ def report_size(spec: str, usable: int, skipped: int) -> None:
 
 
 def gather(items: Iterable[T], enough: int, measure: Callable[[T], int]) -> Iterator[list[T]]:
-    """Runs of items, each as short as it can be and still measure `enough`."""
+    """Groups items into lists, and ends each list once its measures add up to `enough`."""
     run: list[T] = []
     size = 0
     for item in items:
@@ -212,7 +212,7 @@ def _is_table(file: File) -> bool:
 
 
 def _file_groups(spec: str, config: DataConfig, fields: Fields) -> list[list[File]]:
-    """Among documents in plain text, a README is one more."""
+    """The data files. A README counts as data only among plain-text documents."""
     return splits.file_groups(spec, config, lambda file: fields != DOCUMENTS or _is_table(file))
 
 
@@ -221,7 +221,7 @@ def _first_file(spec: str, config: DataConfig) -> File:
 
 
 def _training_columns(config: DataConfig) -> list[columns.Column]:
-    """Those of the first training file, if that is a table."""
+    """The columns of the first training file, or none if that is not a table."""
     spec = config.train
     if not (spec and splits.is_path(spec) and _is_table(file := _first_file(spec, config))):
         return []
@@ -230,7 +230,7 @@ def _training_columns(config: DataConfig) -> list[columns.Column]:
 
 def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
     def usual_titles() -> list[str]:
-        """Of the first training file, so that all splits agree, or else of this split's first."""
+        """The chosen titles of the first training file, or else of this split's first."""
         alone = RecordReader(fields, None)
 
         def titles(file: File) -> list[str]:

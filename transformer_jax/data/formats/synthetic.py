@@ -1,4 +1,4 @@
-"""Random ids, for timing. Each id is spelled as one character, so it takes the path of all text."""
+"""Random tokens for benchmarks. Each id is one character, so they are read as any text is."""
 
 from collections.abc import Iterator
 

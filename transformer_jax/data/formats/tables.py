@@ -19,7 +19,7 @@ OBJECT_SUFFIXES = {*JSON_SUFFIXES, ".parquet", ".pq", ".tmx"}
 SHEET_SUFFIXES = {".csv", ".xlsx", ".xlsm"}
 TABLE_SUFFIXES = {".tsv", *SHEET_SUFFIXES, *OBJECT_SUFFIXES}
 SAMPLE_ROWS = 200
-"""The rows by which a header is found and the columns are judged."""
+"""The number of rows that are examined to find the header and choose the columns."""
 MISSING: Any = type("Missing", (), {"__bool__": lambda _: False, "__str__": lambda _: ""})()
 """The value of a key that an object lacks."""
 
@@ -28,16 +28,16 @@ MISSING: Any = type("Missing", (), {"__bool__": lambda _: False, "__str__": lamb
 class Table:
     name: str
     header: list[str] | None
-    """Of objects, it grows when a later one has a new key."""
+    """In a table of objects, it grows when a later object has a new key."""
     sample: list[list[Any]]
     """The cells of the first rows, which `rows` gives too."""
     rows: Iterator[tuple[int, list[Any]]]
     """Each row that is not empty, with its number."""
     unit: str = "line"
-    """What the numbers count."""
+    """What a message calls a row."""
     delimiter: str | None = None
     has_objects: bool = False
-    """The cells are of any type, and not only text."""
+    """Whether the cells may be of any type, and not only strings."""
 
     def where(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -51,9 +51,10 @@ def open_table(
     *,
     is_csv: bool = False,
 ) -> Table:
-    """`columns` is what the user named, and `is_header` recognises a header by its names.
+    """Opens a file as a table.
 
-    With `is_csv`, text is read as CSV whatever the file's name.
+    `columns` is what the user named, and `is_header` recognises a header by its names. With
+    `is_csv`, text is read as CSV whatever the file's suffix.
     """
     if file.suffix in OBJECT_SUFFIXES:
         return from_objects(file.name, *read_objects(file, encoding))
@@ -63,7 +64,7 @@ def open_table(
 
 
 def read_objects(file: File, encoding: str) -> tuple[Objects, str]:
-    """The objects of a file with one of OBJECT_SUFFIXES, and what their numbers count."""
+    """The objects of a file with one of OBJECT_SUFFIXES, and their unit, such as `line`."""
     if file.suffix in JSON_SUFFIXES:
         return json_objects(file.table_lines(encoding), file.name, is_json=file.suffix == ".json")
     if file.suffix == ".tmx":
@@ -98,7 +99,7 @@ def from_cells(
     )
     sample = [cells for _, cells in top if cells != header]
     if header is None and sample:
-        # Cells past the usual width are a fault of their own rows, and make no column.
+        # Cells past the usual width are errors in their rows, and not a further column.
         width = Counter(map(len, sample)).most_common(1)[0][0]
         sample = [cells[:width] for cells in sample]
     unit = "line" if delimiter else "row"

@@ -31,7 +31,7 @@ class Tagged(NamedTuple):
 
 
 def read_tagged(spec: str, config: DataConfig) -> list[Tagged]:
-    """Columns with a word and its tag in each row, or objects with a list of each."""
+    """Reads rows of one word and its tag, or objects with a list of words and one of tags."""
     names = parse_columns(config.columns, FIELDS)
     found: list[Tagged] = []
     for file in splits.data_files(spec, config):
@@ -46,7 +46,7 @@ def read_tagged(spec: str, config: DataConfig) -> list[Tagged]:
 
 
 def _with_names(sentence: Tagged, setting: str | None, file: File) -> Tagged:
-    """Tags that are numbers, under their names in `data.tags`."""
+    """Replaces tags that are numbers by their names in `data.tags`."""
     if not (setting and all(map(str.isdecimal, sentence.tags))):
         return sentence
     names = [name.strip() for name in setting.split(",")]
@@ -129,7 +129,7 @@ def _is_header(cells: list[str], titles: list[str]) -> bool:
 
 
 def _cells(file: File, encoding: str) -> Iterator[Row]:
-    """Each row's cells. A row that parts two sentences has none."""
+    """Yields each row's cells. A row that separates two sentences has none."""
     if file.suffix in tables.SHEET_SUFFIXES:
         for number, cells in tables.read_cells(file, encoding)[0]:
             yield number, [cell.strip() for cell in cells] if "".join(cells).strip() else []
@@ -143,7 +143,7 @@ def _cells(file: File, encoding: str) -> Iterator[Row]:
 
 
 def _unnamed_columns(file: File, rows: list[list[str]]) -> tuple[int, int]:
-    """The first and the last, unless the rows begin with their words' numbers."""
+    """The word and tag columns: the first and last, unless the rows are numbered."""
     if len(rows[0]) < 3 or not all(cells[0][:1].isdecimal() for cells in rows[:200]):
         return 0, -1
     if len(rows[0]) == CONLLU_WIDTH:
@@ -157,7 +157,7 @@ def _unnamed_columns(file: File, rows: list[list[str]]) -> tuple[int, int]:
 
 
 def _sentences(rows: Iterable[Row], column: int | None) -> Iterator[list[Row]]:
-    """The rows between empty ones, parted further wherever `column` has a new value."""
+    """Groups rows into sentences, which end at an empty row or a new value in `column`."""
     for is_filled, group in itertools.groupby(rows, lambda row: bool(row[1])):
         sentence: list[Row] = []
         current = ""
@@ -173,7 +173,7 @@ def _sentences(rows: Iterable[Row], column: int | None) -> Iterator[list[Row]]:
 
 
 def _as_list(cell: str) -> Any:
-    """A list as Python or JSON writes it, or else the parts between spaces."""
+    """Parses a cell as a Python or JSON list, or else splits it at spaces."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return cell.split()
     try:

@@ -44,7 +44,7 @@ def parts(
 
 
 def _prepared(name: str) -> Any:
-    """Only the files on disk are consulted: building a builder from its code asks Cloud Storage."""
+    """Finds a data set from its files on disk, since its code would contact Cloud Storage."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import read_only_builder
 

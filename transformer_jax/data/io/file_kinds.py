@@ -1,4 +1,4 @@
-"""Names a file that is not text for what it is, by its first bytes."""
+"""Recognises common binary formats by their first bytes, for error messages."""
 
 import re
 

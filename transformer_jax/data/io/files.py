@@ -39,15 +39,15 @@ def digest(*parts: object) -> str:
 @dataclasses.dataclass(frozen=True)
 class File:
     name: str
-    """As the user knows it."""
+    """The name to show in messages."""
     fs: Any
     path: str
     stamp: str
-    """Changes whenever the file does, and is known without reading it."""
+    """A cache key that changes whenever the file does, and is known without reading it."""
 
     @property
     def suffix(self) -> str:
-        """The format's suffix: under any compression's, or of the one file in a zip archive."""
+        """The format's suffix, ignoring compression. For a zip, that of the file inside."""
         path = PurePosixPath(self.path.lower())
         if self._compression == "zip" and len(self._members) == 1:
             return PurePosixPath(self._members[0].lower()).suffix or path.with_suffix("").suffix
@@ -55,7 +55,7 @@ class File:
 
     @property
     def identity(self) -> str:
-        """The same however the file was named, also through a link."""
+        """A value that is equal for all names of the same file, links included."""
         return os.path.realpath(self.path) if isinstance(self.fs, LocalFileSystem) else self.name
 
     @property
@@ -104,7 +104,7 @@ class File:
             yield from read_lines(stream, self.name, encoding, cut_at)
 
     def table_lines(self, encoding: str) -> Iterator[str]:
-        """As `lines`, but a file without any line feed ends its rows with CR, as on old Macs."""
+        """Like `lines`, but splits at CR if the file has no line feed, as on old Macs."""
         lines = self.lines(encoding)
         first = next(lines, "")
         if "\r" in first and "\n" not in first:
@@ -154,7 +154,7 @@ def without_line_feeds(lines: Iterable[str]) -> Iterator[str]:
 
 
 def split_paths(spec: str) -> list[str]:
-    """The comma-separated places of a setting. A path that has a comma in it stays whole."""
+    """Splits a setting at its commas. A path that has a comma in it stays whole."""
     return [spec] if os.path.exists(absolute(spec)) else [part.strip() for part in spec.split(",")]
 
 
@@ -189,7 +189,7 @@ def find(location: str) -> list[File]:
 
 
 def _matches(fs: Any, path: str) -> list[str]:
-    """The part of a path that exists is taken literally, and only the rest can be a pattern."""
+    """Expands a glob. The leading part of the path that exists is taken literally."""
     root, pattern = path.rstrip("/") or "/", list[str]()
     while glob.has_magic(root) and not fs.exists(root):
         root, _, last = root.rpartition("/")
@@ -208,7 +208,7 @@ def _matches(fs: Any, path: str) -> list[str]:
 
 
 def _without_runs(fs: Any, root: str, names: list[str]) -> list[str]:
-    """A run's folder is no data. If `root` is that folder itself, only the run's own files go."""
+    """Leaves out run folders. If `root` is itself a run, leaves out only the run's files."""
     configs = (name for name in names if PurePosixPath(name).name == "config.yaml")
     runs = [c for c in configs if b"format_version:" in fs.cat_file(f"{root}/{c}")]
     for folder in (config.removesuffix("config.yaml") for config in runs):

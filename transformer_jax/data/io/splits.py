@@ -1,4 +1,4 @@
-"""Which of the files that a setting names are its data."""
+"""Selects the files of a split, and keeps held-out files out of the training data."""
 
 import contextlib
 import logging
@@ -34,9 +34,9 @@ def file_groups(
     *,
     quiet: bool = False,
 ) -> list[list[File]]:
-    """The files of each comma-separated place. The training data has none that are held out.
+    """The files of each comma-separated path. Training data leaves out the held-out files.
 
-    A README or licence is left out where all the files beside it are data by `is_data`.
+    A README or licence is left out if `is_data` accepts all the other files beside it.
     """
     found = [files.find(path) for path in files.split_paths(spec)]
     groups = [_without_documentation(group, is_data) for group in found]
@@ -82,7 +82,7 @@ def _without_held_out(groups: list[list[File]], config: DataConfig) -> list[list
 
 
 def _named_for_training(group: list[File]) -> list[File]:
-    """Where each file is named for a split, as in a published data set, those named `train`."""
+    """Keeps only the `train` files, if every file is named for a split."""
     root = posixpath.commonpath(["/" + file.path.lstrip("/") for file in group])
     names = [file.path.lstrip("/")[len(root) - 1 :] for file in group]
     found = [SPLIT_NAME.search(name.lower()) for name in names]

@@ -44,19 +44,19 @@ def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
-    """The conversation, up to where the assistant's next turn begins."""
+    """The ids of a conversation, up to where the assistant's next turn begins."""
     return tokenizer.encode_marked(_render(tokenizer, _as_text(tokenizer, messages)))
 
 
 def messages_of(record: Record) -> Messages:
-    """From a conversation's JSON, or from a prompt and its answer."""
+    """The turns of a record, which is a conversation's JSON, or a prompt and its answer."""
     if len(record) == 1:
         return list(json.loads(record[0]))
     return [{"role": "user", "content": record[0]}, {"role": "assistant", "content": record[1]}]
 
 
 class ConversationEncoder(RecordEncoder):
-    """Gives a record two fields: the template's ids, and for each a 1 if it is the assistant's."""
+    """Encodes a conversation as its ids and a loss mask, which is 1 for the assistant's."""
 
     @property
     def stamp(self) -> str:
@@ -69,9 +69,9 @@ class ConversationEncoder(RecordEncoder):
 
 
 def encode_turns(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[int]]:
-    """The ids of a whole conversation, and for each a 1 if the assistant has to write it.
+    """The ids of a whole conversation, and its loss mask.
 
-    That is the text of each of its turns, and the special token that closes the turn.
+    The mask is 1 for the text of each assistant turn, and for the special token that closes it.
     """
     text, spans = _assistant_spans(tokenizer, _as_text(tokenizer, messages))
     ids = tokenizer.encode_marked(text)
@@ -142,7 +142,7 @@ def around_a_turn(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def _as_text(tokenizer: Tokenizer, messages: Messages) -> Messages:
-    """An invisible joiner keeps a turn from spelling a special token, and so forging another."""
+    """Breaks up special tokens in a turn with an invisible joiner, so it cannot forge turns."""
     if not all(
         isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
     ):
@@ -194,7 +194,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 @functools.cache
 def _template(source: str) -> jinja2.Template:
-    """Templates come with checkpoints, so they run in a sandbox."""
+    """Compiles a template in a sandbox, since it comes with a downloaded checkpoint."""
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)

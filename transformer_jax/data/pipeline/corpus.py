@@ -1,7 +1,8 @@
 """Tokenises a corpus once, shard by shard, into a cache.
 
-A survey of each shard is filed under the shard's stamp, so a restart reads no text. The tokenizer
-and the tokens are filed under digests of the content, so they outlive a move and never a change.
+A shard's survey is cached under its files' stamp, so a restart reads no text. The tokenizer and the
+tokens are cached under digests of the content, so moving the files keeps them valid, and editing
+the files does not.
 """
 
 import dataclasses
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 VERSION = 2
-"""Of the cache's contents. Raise it when reading or tokenising gives another result."""
+"""The version of the cache. Raise it when reading or tokenising gives a different result."""
 SAMPLE_CHARACTERS = 20_000_000
 SAMPLE_SHARDS = 16
 LONG_LINE = 50
@@ -51,7 +52,7 @@ class Corpus:
     examples: int
     valid: list[Record]
     fingerprint: str
-    """Of the training text, wherever and however it is stored."""
+    """A digest of the training text, which does not depend on its path or format."""
 
 
 class _Part(NamedTuple):
@@ -78,9 +79,10 @@ def prepare(
     rules_version: int = holdout.VERSION,
     model_ids: int | None = None,
 ) -> Corpus:
-    """`host` is this process's index and the number of processes, which share the work.
+    """Splits and tokenises the training data, or finds the result in the cache.
 
-    `model_ids` counts a trained model's token vectors. Spare ones go to characters that its
+    `host` is this process's index and the number of processes, which share the work. `model_ids` is
+    the size of a pretrained model's embedding table, whose unused rows go to characters that its
     tokenizer lacks.
     """
     spec = config.training_path
@@ -138,7 +140,10 @@ def prepare(
 
 
 def _each(host: tuple[int, int], items: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
-    """Each host starts at its own shard, and skips what the others have finished by then."""
+    """Maps `work` over the items.
+
+    Each host starts at a different one, and finds in the cache what the others have finished.
+    """
     if len(items) == 1:  # Another thread could not reuse the memory that this one has freed.
         return [work(items[0])]
     order = np.roll(np.arange(len(items)), -(len(items) * host[0] // host[1])).tolist()
@@ -156,7 +161,7 @@ def _characters(cache: Cache, part: _Part) -> Counter[str]:
 
 
 def _learn(config: DataConfig, fields: Sequence[str], parts: Sequence[_Part]) -> str:
-    """A tokenizer from an even sample of the training text. Held-out text is no part of it."""
+    """Learns a tokenizer from an even sample of the training text, without held-out text."""
     if config.train == "synthetic":
         return bpe.describe(synthetic.alphabet(config.vocabulary), [], prefix_space=False)
     characters = sum(part.survey.characters for part in parts)
@@ -185,7 +190,7 @@ def _learn(config: DataConfig, fields: Sequence[str], parts: Sequence[_Part]) ->
 def learn_from(
     texts: Iterable[str], config: DataConfig, characters: int, prefix_space: bool = False
 ) -> str:
-    """The text of a `tokenizer.json`. `characters` is the size of the whole corpus."""
+    """Learns a `tokenizer.json` from texts. `characters` is the size of the whole corpus."""
     log.info("Learning a vocabulary of %s.", config.units)
     if config.units == "characters":
         return bpe.learn_characters(texts, config.vocabulary)
@@ -246,9 +251,9 @@ def _tokenised(
 def _unseen_documents(
     cache: Cache, host: tuple[int, int], parts: Sequence[_Part], held_out: Sequence[list[Record]]
 ) -> list[Record]:
-    """Each held-out document once, and of a text file, without the lines that training has too.
+    """The distinct held-out documents, without long lines that the training text repeats.
 
-    A text file often has a document on each line, and its copies could lie anywhere.
+    A text file often has one document on each line, and its copies could be anywhere.
     """
     running = [
         (part, records) for part, records in zip(parts, held_out, strict=True) if part.shard.running

@@ -1,4 +1,4 @@
-"""Which part of the training data is kept for validation, when the user gives none."""
+"""Holds out a part of the training data for validation, when the user gives no `data.valid`."""
 
 import dataclasses
 import hashlib
@@ -23,14 +23,14 @@ T = TypeVar("T")
 SourceHash = Callable[[Record], int]
 
 VERSION = 2
-"""Of the rules by which data is split and encoded. A run resumes under those that it began with.
+"""The version of the rules for splitting and encoding data. A resumed run keeps its version.
 
 Version 1 tells Unicode forms apart, and holds out the end of a whole corpus of documents.
 """
 VERSION_FACT = "data_rules"
 MOST_CHARACTERS = 1_000_000
 HASHED_CHARACTERS = 100_000
-"""Texts that agree for this long count as the same."""
+"""Texts that begin with this many equal characters count as duplicates."""
 FEW_FILES = 100
 """Up to this many files, each is represented, however small it is beside the others."""
 MANY_DOCUMENTS = 20
@@ -48,7 +48,7 @@ def _hash_as_spelled(record: Record) -> int:
 
 
 def source_hash(record: Record) -> int:
-    """The same for sources that differ only in case, spacing or Unicode form."""
+    """Hashes a record's first text, ignoring case, spacing and Unicode form."""
     return _hash_as_spelled((unicodedata.normalize("NFKC", record[0][:HASHED_CHARACTERS]),))
 
 
@@ -58,7 +58,7 @@ def _conversation_hash(record: Record) -> int:
 
 
 def hash_for(fields: Sequence[str], version: int) -> SourceHash:
-    """The hash under which two records are twins, which must stay on one side of the split."""
+    """The hash that identifies duplicates, which must stay on one side of the split."""
     if fields == sources.CONVERSATIONS:
         return _conversation_hash
     return source_hash if version > 1 else _hash_as_spelled
@@ -90,7 +90,7 @@ class Holdout:
                 continue
             text, cut = record[0], max(self.after - seen, 0)
             if cut < len(text) and seen and not shard.running:
-                cut = 0  # Of many documents, none is cut in two.
+                cut = 0  # A shard of many documents is cut between two of them.
             seen += len(text)
             if cut:
                 yield (text[:cut],), False
@@ -115,7 +115,7 @@ def choose(
 
 
 def _lowest_share(hashes: Sequence[int], records: int, share: float) -> frozenset[int]:
-    """`hashes` are distinct and sorted: all that there are, or more than MOST_SOURCES."""
+    """The lowest `share` of sorted, distinct hashes, which are complete up to MOST_SOURCES."""
     if len(hashes) < 2:
         raise _too_little("distinct source")
     distinct = records if len(hashes) > MOST_SOURCES else len(hashes)
@@ -123,7 +123,7 @@ def _lowest_share(hashes: Sequence[int], records: int, share: float) -> frozense
 
 
 def _by_document(surveys: Sequence[Survey], share: float) -> list[Holdout]:
-    """Each file gives its share: whole documents, or where it is one document, the end of that."""
+    """Takes a share of each file: whole documents, or the end of a file that is one document."""
     share = min(share, MOST_CHARACTERS / sum(survey.characters for survey in surveys))
     small = {s.lowest[0][0] for s in surveys if s.records == 1 and s.characters <= SMALL_DOCUMENT}
 
@@ -147,7 +147,7 @@ def _by_document(surveys: Sequence[Survey], share: float) -> list[Holdout]:
 
 
 def _whole_documents(surveys: Sequence[Survey], share: float) -> frozenset[int]:
-    """Walks through the files and takes documents as they fall due, so they are evenly spread."""
+    """Picks documents evenly: one whenever the share of the text seen so far calls for it."""
     held: set[int] = set()
     carried = 0.0
     for survey in surveys:
@@ -187,14 +187,14 @@ def read_splits(
     data: DataConfig,
     version: int = VERSION,
 ) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-    """All of `data.train` in memory, the part to train on, and the examples to validate on."""
+    """Reads into memory all of `data.train`, its training part, and the validation examples."""
     train = every = read(data.training_path, data)
     if data.test:  # A mistake in it should show now, and not after training.
         read(data.test, data)
     if data.valid:
         valid = read(data.valid, data)
     else:
-        # Both versions draw the same sources, and the later one takes their twins along.
+        # Both versions draw the same sources, and the later one adds their duplicates.
         texts = [(source(example),) for example in every]
         spelled = list(map(_hash_as_spelled, texts))
         distinct = sorted(set(spelled))

@@ -31,11 +31,11 @@ class Store(Protocol):
         """Where each record begins in the stream."""
 
     def read(self, starts: Numbers, lengths: Numbers) -> Int[np.ndarray, "tokens"]:
-        """Spans of the stream, joined."""
+        """Reads spans of the stream, and concatenates them."""
 
 
 def within(lengths: Numbers) -> Int[np.ndarray, "total"]:
-    """0, 1, ... for each length in turn."""
+    """Concatenates `arange(n)` for each length `n`."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 

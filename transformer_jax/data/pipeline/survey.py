@@ -1,4 +1,4 @@
-"""One pass over a shard, which finds its size, its digest and what it could hold out."""
+"""One pass over a shard, which finds its size, its digest and candidates for holding out."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from transformer_jax.data.formats.sources import Shard
 from transformer_jax.data.formats.tables import Record
 
 MOST_SOURCES = 1000
-"""The most distinct sources that are held out. Of documents, the most from each shard."""
+"""The most distinct sources that are held out. For documents, the limit is per shard."""
 SMALL_DOCUMENT = 20_000
 """A text file of up to this many characters may be held out whole."""
 DIGEST_RUN = 2**16
@@ -20,7 +20,7 @@ CHUNK_CHARACTERS = 500_000
 
 class Survey(NamedTuple):
     digest: str
-    """Of the text, wherever and however it is stored. Saved runs hold fingerprints of it."""
+    """A digest of the text alone. Saved runs depend on it, so it must never change."""
     records: int
     skipped: int
     characters: int
@@ -33,7 +33,7 @@ def size_of(record: Record) -> int:
 
 
 def survey(shard: Shard, source_hash: Callable[[Record], int], has_lines: bool = True) -> Survey:
-    """Synthetic text has no lines, and always comes in the same pieces."""
+    """Surveys a shard. `has_lines` is false for synthetic text, whose chunks never vary."""
     if not shard.running:
         return _survey_records(shard, source_hash)
     texts = (text for (text,) in shard.read())
@@ -58,7 +58,7 @@ def _survey_records(shard: Shard, source_hash: Callable[[Record], int]) -> Surve
 
 
 def _as_bytes(records: Sequence[Record], has_long_text: bool) -> Iterator[bytes]:
-    """The bytes FE and FF never occur in UTF-8, so they part texts and records unambiguously."""
+    """Serialises records for a digest. The separators FE and FF never occur in UTF-8."""
     if not has_long_text:
         yield b"".join(b"\xfe".join(map(str.encode, record)) + b"\xff" for record in records)
         return
@@ -83,7 +83,7 @@ def _survey_document(runs: Iterable[str | None], source_hash: Callable[[Record],
 def _with_run_ends(texts: Iterable[str]) -> Iterator[str | None]:
     """The text, with None after each run of whole lines that reaches DIGEST_RUN characters.
 
-    So a digest does not depend on the pieces in which a file happens to be read.
+    So a digest does not depend on the chunks in which a file happens to be read.
     """
     size = 0
     for text in texts:

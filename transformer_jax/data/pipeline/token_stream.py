@@ -59,7 +59,7 @@ class RecordEncoder:
 
 
 def chunks(texts: Iterable[str]) -> Iterator[str]:
-    """The joined texts, cut again into pieces of a bounded size, between tokens where possible."""
+    """Joins the texts and cuts them into chunks of bounded size, between tokens if possible."""
     rest = ""
     for text in texts:
         text, start = rest + text, 0
@@ -75,10 +75,10 @@ def chunks(texts: Iterable[str]) -> Iterator[str]:
 
 
 def encode_document(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
-    """The ids of the joined texts, piece by piece.
+    """Yields the ids of the joined texts, chunk by chunk.
 
-    Many tokenizers add a space at the start of a text. So a later piece is encoded after a lead-in,
-    whose ids are then dropped.
+    Many tokenizers add a space at the start of a text. So each later chunk is encoded after a short
+    prefix, whose ids are then dropped.
     """
     numbered = enumerate(chunks(texts))
     while group := list(itertools.islice(numbered, CHUNKS_AT_ONCE)):

@@ -1,4 +1,4 @@
-"""What a vocabulary without bytes, such as T5's, cannot spell: finding it, and adding it."""
+"""Finds the characters that a vocabulary without bytes, such as T5's, lacks, and adds them."""
 
 import logging
 import unicodedata
@@ -43,7 +43,7 @@ def count_characters(records: Iterable[Record]) -> dict[str, int]:
 
 
 def with_commonest(tokenizer: Tokenizer, counts: Counter[str], free_ids: int) -> Tokenizer:
-    """The tokenizer, with as many of the characters that it lacks as the model has vectors for."""
+    """Adds the commonest missing characters to a tokenizer, one for each unused embedding."""
     by_count = sorted(counts, key=lambda character: (-counts[character], character))
     if not (lacking := _unknown_among(tokenizer, by_count)):
         return tokenizer

@@ -1,6 +1,6 @@
 """Learns a byte-pair vocabulary, as a `tokenizer.json`. The tokenizers library 1.x has no trainer.
 
-Pieces are made of whole characters. A character outside the vocabulary is spelled as its UTF-8
+Tokens are made of whole characters. A character outside the vocabulary is spelled as its UTF-8
 bytes, and nothing is normalised, so every text comes back exactly.
 """
 
@@ -15,7 +15,7 @@ import regex
 
 SPECIAL = ("<pad>", "<s>", "</s>")
 RESERVED = (*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)))
-# Merges stay within a run of letters, digits or signs, so no piece can spell a reserved token.
+# Merges stay within a run of letters, digits or signs, so no token can spell a reserved token.
 # The zero-width joiners belong to words, as in Persian.
 WORDS = (
     " ?[\\p{L}\\p{M}\u200c\u200d]{1,32}"
@@ -37,7 +37,7 @@ def learn_characters(texts: Iterable[str], size: int | None) -> str:
 def learn_subwords(
     texts: Iterable[str], size: int | None, corpus_characters: int, *, prefix_space: bool
 ) -> str:
-    """With `prefix_space`, a sentence's first word is cut like the same word further on."""
+    """Learns a BPE vocabulary. With `prefix_space`, a first word is split like a later one."""
     pattern = regex.compile(WORDS)
     words: Counter[str] = Counter()
     for text in texts:
@@ -65,7 +65,7 @@ def _alphabet(letters: Counter[str], size: int | None) -> list[str]:
 
 
 def learn_merges(counts: dict[str, int], max_tokens: int) -> list[Pair]:
-    """Joins the commonest neighbours, again and again, while any pair occurs twice."""
+    """Repeatedly merges the most frequent pair of tokens, while any pair occurs twice."""
     words, weights = [list(word) for word in counts], list(counts.values())
     frequency: dict[Pair, int] = defaultdict(int)
     holders: dict[Pair, set[int]] = defaultdict(set)

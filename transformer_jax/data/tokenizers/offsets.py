@@ -1,4 +1,4 @@
-"""Where each token stands in its text. The tokenizers library 1.x does not tell."""
+"""Finds each token's character span in its text, which tokenizers 1.x does not report."""
 
 import functools
 import unicodedata
@@ -11,7 +11,7 @@ Span = tuple[int, int]
 
 @functools.cache
 def _fold(character: str) -> str:
-    """What is left of a character under any tokenizer's normalising: no case, accent or space."""
+    """Removes what a tokenizer's normaliser might: case, accents and spaces."""
     parts = unicodedata.normalize("NFKD", character.casefold()).casefold()
     return "".join(part for part in parts if unicodedata.category(part)[0] not in "MZC")
 
@@ -26,7 +26,7 @@ def _surface(tokenizer: Tokenizer, token: int) -> str | None:
 
 
 def token_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Span]:
-    """Matches the tokens against the text in turn. A run of unreadable ones shares the gap."""
+    """Matches the tokens against the text in order. Unmatched ones share the gap that is left."""
     folded = "".join(map(_fold, text))
     owner = [index for index, character in enumerate(text) for _ in _fold(character)]
 

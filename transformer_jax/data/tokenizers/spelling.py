@@ -1,4 +1,4 @@
-"""Tokens as people can read them."""
+"""Turns token ids into labels that people can read."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

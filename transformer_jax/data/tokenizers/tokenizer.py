@@ -38,7 +38,14 @@ class Frame(NamedTuple):
 
 
 class Tokenizer:
-    """Adds no token unasked. Text that spells a special token stays text, until `as_published`."""
+    """Converts between text and token ids.
+
+    It adds no special token by itself. Text that spells a special token is encoded as plain text,
+    except by the copy that `as_published` returns.
+
+        tokenizer = tj.Tokenizer.load("runs/ende")
+        tokenizer.decode(tokenizer.encode("A dog runs."))
+    """
 
     def __init__(self, description: str, settings: Mapping[str, Any] | None = None) -> None:
         """From the text of a `tokenizer.json` and the settings of a `tokenizer_config.json`.
@@ -56,7 +63,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, place: str) -> "Tokenizer":
-        """From a `tokenizer.json`, a folder that has a tokenizer, or a model's name on the hub."""
+        """Loads a `tokenizer.json`, a folder that has a tokenizer, or a model's name on the hub."""
         try:
             return cls(*tokenizer_files.read(place))
         except UserError:
@@ -71,7 +78,10 @@ class Tokenizer:
         return changed
 
     def as_published(self) -> "Tokenizer":
-        """The tokenizer that gives transformers' ids, unless we learned its vocabulary."""
+        """A copy that gives the same ids as transformers.
+
+        A vocabulary learned here is unchanged.
+        """
         splitting = self._spec.get("pre_tokenizer") or {}
         if splitting.get("pattern") == {"Regex": WORDS}:
             return self
@@ -119,7 +129,7 @@ class Tokenizer:
         return {"tokenizer.json": self.description, "tokenizer_config.json": settings}
 
     def role(self, name: str) -> int | None:
-        """The id of, say, the `mask_token`: as the settings name it, or else by its usual names."""
+        """The id for a role such as `mask_token`, from the settings or else by its usual names."""
         if self.settings.get(name):
             return self._engine.token_to_id(self.settings[name])  # type: ignore[no-any-return]
         return next((self.special[n] for n in USUAL_NAMES.get(name, ()) if n in self.special), None)
@@ -156,11 +166,12 @@ class Tokenizer:
         return bool(self.settings.get("clean_up_tokenization_spaces")) and "merges" not in model
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The vocabulary's string for each id."""
         return [self._engine.id_to_token(int(i)) or "" for i in ids]
 
     @functools.cached_property
     def frame(self) -> Frame:
-        """Found by watching the tokenizer's own post-processor frame two short texts."""
+        """The special tokens around a text, found by post-processing two short texts."""
         (text,), engine = self.encode_batch(["a"]), self._marking_engine
         single, pair = engine.encode("a").ids, engine.encode_batch([("a", "a")])[0]
         first = next(i for i in range(len(single)) if single[i : i + len(text)] == text)

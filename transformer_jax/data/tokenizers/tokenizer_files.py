@@ -1,4 +1,4 @@
-"""A tokenizer's files, in the forms that checkpoints have them."""
+"""Reads a tokenizer from the various files in which checkpoints store one."""
 
 import json
 from typing import Any
