@@ -24,6 +24,9 @@ _context.set_forkserver_preload(
         "orbax.checkpoint",
         "tensorboardX.record_writer",
         "matplotlib.figure",
+        "matplotlib.backends.backend_agg",
+        "grain",
+        "sacrebleu",
     ]
 )
 

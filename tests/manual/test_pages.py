@@ -1,5 +1,6 @@
 """Each page's commands and snippets, as written, but on tiny files and models and for few steps."""
 
+import ast
 import contextlib
 import re
 import runpy
@@ -11,7 +12,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from tests.manual import samples
+from tests.manual import expected, samples
 from tests.parity.compare import FIXTURES, MEDIA
 from tests.test_docs import PAGES
 from transformer_jax import cli
@@ -45,7 +46,7 @@ RUNNING = [
 def workshop(tmp_path, monkeypatch, translation_run):
     def train(config, out, overrides, real=tj.train, **options):
         shape = {} if tj.load_config(config, overrides).model.pretrained else SHAPE
-        short = {"train.steps": 2, "train.batch_tokens": 256}
+        short = {"train.steps": expected.STEPS, "train.batch_tokens": 256}
         return real(config, out, {**overrides, **shape, **short}, **options)
 
     monkeypatch.chdir(tmp_path)
@@ -58,12 +59,13 @@ def workshop(tmp_path, monkeypatch, translation_run):
     FAMILIES.pop("mistral", None)
 
 
-def run_command(program, line):
+def run_command(program, line, capsys):
     """What needs an accelerator or a bucket is planned, which checks its preset and settings."""
     words = shlex.split(line.replace('"', "") if program.startswith("-m") else line)
     if words[1] in FOR_ACCELERATORS or "gs://" in line:
         settings = [word for word in words if "=" in word and "gs://" not in word]
         words = ["plan", words[1], "--devices", "64", *settings, "model.layers=1"]
+    capsys.readouterr()
     with pytest.raises(SystemExit) as stop, contextlib.ExitStack() as undo:
         if program.startswith("python"):
             undo.callback(setattr, sys, "argv", sys.argv)
@@ -71,16 +73,27 @@ def run_command(program, line):
             runpy.run_path("own_task.py")
         cli.main(words)
     assert stop.value.code == 0, line
+    expected.check(words, capsys.readouterr().out)
+
+
+def run_snippet(code, variables):
+    """Yields the value of each statement that is an expression."""
+    for statement in ast.parse(code).body:
+        if isinstance(statement, ast.Expr):
+            yield eval(ast.unparse(statement), variables)
+        else:
+            exec(ast.unparse(statement), variables)
 
 
 @pytest.mark.manual
 @pytest.mark.parametrize("page", RUNNING, ids=lambda page: page.stem)
-def test_a_pages_commands_and_snippets_run(page, workshop):
+def test_a_pages_commands_and_snippets_give_what_they_should(page, workshop, capsys):
     if page.stem == "attention":
         shutil.copytree(workshop, "runs/persian")
-    names = {"article": "we go"}
+    variables, values = {"article": "we go"}, []
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if language == "python" and "cli.main()" not in code:
-            exec(code, names)
+            values += run_snippet(code, variables)
         for program, line, _ in COMMAND.findall(code.replace("\\\n", " ")):
-            run_command(program, line)
+            run_command(program, line, capsys)
+    expected.check_snippets(page.stem, variables, values)
