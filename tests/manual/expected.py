@@ -142,8 +142,8 @@ def _attention(command, printed):
     if out.endswith(".png"):
         _check_picture(out)
     else:
-        page = Path(out).read_text("utf-8")
-        assert all(word in page for word in ("<script", '"weights"'))
+        labels = json.loads(re.search(r'"labels": (\[.*?\])', Path(out).read_text("utf-8"))[1])
+        assert command.option("--text").replace(" ", "") in "".join(labels).replace("␣", "")
 
 
 def _export(command, printed):

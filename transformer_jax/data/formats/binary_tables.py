@@ -75,9 +75,8 @@ def excel_rows(file: File) -> Iterator[Row]:
         for sheet in sheets:
             sheet.reset_dimensions()  # Some programs state too small a size.
         # A sheet with one column, beside a wider one, holds notes.
-        sheets = [s for s in sheets if _has_row_of(s, 2)] or [
-            s for s in sheets if _has_row_of(s, 1)
-        ]
+        wide = [sheet for sheet in sheets if _has_row_of(sheet, 2)]
+        sheets = wide or [sheet for sheet in sheets if _has_row_of(sheet, 1)]
         if len(sheets) > 1:
             raise UserError(
                 f"{file.name} has data on several sheets: {[sheet.title for sheet in sheets]}. "

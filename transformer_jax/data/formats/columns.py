@@ -54,6 +54,10 @@ class Column:
         return title if title and is_plain else str(self.index)
 
     @property
+    def key(self) -> str:
+        return key(self.title or "")
+
+    @property
     def is_id(self) -> bool:
         is_unnamed = self.title is not None and not self.title.strip()
         is_index = is_unnamed and self.content in (Content.COUNTER, Content.NUMBER)
@@ -61,7 +65,7 @@ class Column:
 
     @property
     def is_metadata(self) -> bool:
-        return self.is_id or key(self.title or "") in METADATA
+        return self.is_id or self.key in METADATA
 
 
 def describe_columns(header: list[str] | None, sample: Sequence[Sequence[Any]]) -> list[Column]:
@@ -160,9 +164,9 @@ def _unused_text(columns: list[Column], choice: Choice, fields: Fields) -> list[
         column
         for column in columns
         if column not in used
-        and (column.content is Content.TEXT or key(column.title or "") in _CONTENT_NAMES)
+        and (column.content is Content.TEXT or column.key in _CONTENT_NAMES)
         and column.content is not Content.EMPTY
-        and not (column.is_metadata or key(column.title or "") in spare)
+        and not (column.is_metadata or column.key in spare)
         and not _repeats(column, used)
     ]
 

@@ -97,7 +97,7 @@ def _has_events(file: File, config: DataConfig) -> bool:
 
 def _event_table(file: File, encoding: str, reader: RecordReader) -> Table:
     if file.suffix in tables.TABLE_SUFFIXES:
-        return tables.open_table(file, encoding, reader.names, reader.is_header)
+        return reader.open(file, encoding)
     rows = enumerate(map(_cells, file.table_lines(encoding)), 1)
     return tables.from_cells(
         file.name, rows, "\t", reader.names, reader.is_header, header_expected=False

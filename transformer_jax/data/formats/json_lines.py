@@ -26,9 +26,10 @@ def json_objects(lines: Iterable[str], name: str, *, is_json: bool) -> tuple[Obj
         if len(filled) == 2:
             break
     lines = itertools.chain(top, lines)
-    if not filled or (filled[0].endswith("}") and filled[0][0] == "{" and len(filled) == 2):
-        return json_lines(lines, name), "line"
-    if not (is_json or filled[0] in ("{", "[") or filled[0].startswith("[{")):
+    first = filled[0] if filled else ""
+    is_first_of_many = len(filled) == 2 and first.startswith("{") and first.endswith("}")
+    is_document = is_json or first in ("{", "[") or first.startswith("[{")
+    if not filled or is_first_of_many or not is_document:
         return json_lines(lines, name), "line"
     return _rows_of(_parse("".join(lines), name, 1), name), "row"
 

@@ -12,9 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
-from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import sources
-from transformer_jax.data.formats.columns import Fields
 from transformer_jax.data.io import files
 from transformer_jax.data.io.downloads import is_url
 from transformer_jax.errors import UserError
@@ -85,12 +83,8 @@ def beside(table: str, name: str) -> str:
     return name if is_whole else f"{os.path.dirname(table)}/{name}"
 
 
-def listed(spec: str, config: DataConfig, fields: Fields) -> list[tuple[str, str]]:
-    """Reads the (path, text) rows of tables."""
-    return with_paths(sources.read_located(spec, config, fields))
-
-
 def with_paths(rows: Iterable[sources.Located]) -> list[tuple[str, str]]:
+    """The (path, text) of each row, with the path resolved."""
     return [(beside(row.table.name, row.record[0]), row.record[1].strip()) for row in rows]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.formats import media, tables, tfds
+from transformer_jax.data.formats import media, sources, tables, tfds
 from transformer_jax.data.formats.labels import one_spelling
 from transformer_jax.data.io import splits
 from transformer_jax.errors import UserError
@@ -94,7 +94,7 @@ def read_labelled(spec: str, config: DataConfig) -> list[Labelled]:
         return [Labelled(name, label, media.digest(x.tobytes())) for name, x, label in examples]
     found = splits.data_files(spec, config)
     if all(file.suffix in tables.TABLE_SUFFIXES for file in found):
-        rows = media.listed(spec, config, ("file", "label"))
+        rows = media.with_paths(sources.read_located(spec, config, ("file", "label")))
     else:
         paths = media.find(spec, SUFFIXES, found)
         rows = _by_folder(spec, paths)

@@ -13,6 +13,7 @@ from transformer_jax.data.formats.column_names import key
 from transformer_jax.data.formats.columns import Choice, Fields
 from transformer_jax.data.formats.conversations import canonical_json
 from transformer_jax.data.formats.tables import MISSING, Record, Table
+from transformer_jax.data.io.files import File
 from transformer_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,9 @@ class RecordReader:
 
     def is_header(self, cells: list[str]) -> bool:
         return columns.has_names(cells, self.fields)
+
+    def open(self, file: File, encoding: str) -> Table:
+        return tables.open_table(file, encoding, self.names, self.is_header)
 
     def choose(self, table: Table, sample: list[list[Any]]) -> Choice:
         if self.names:

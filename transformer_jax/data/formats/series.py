@@ -124,7 +124,7 @@ def _is_header(cells: list[str]) -> bool:
 
 def _date_columns(columns: list[Column]) -> list[int]:
     """The column with the dates, or the columns with their parts."""
-    by_name = {key(column.title or ""): column for column in reversed(columns)}
+    by_name = {column.key: column for column in reversed(columns)}
     named = [by_name[name] for name in DATE_NAMES if name in by_name]
     for parts in DATE_PARTS:
         matches = [by_name[part] for part in parts if part in by_name]
@@ -140,7 +140,7 @@ def _date_columns(columns: list[Column]) -> list[int]:
 
 def _is_no_series(column: Column) -> bool:
     """Whether a column holds row numbers or parts of dates. A price index does not."""
-    name = key(column.title or "")
+    name = column.key
     is_id = column.is_id and (column.content is Content.COUNTER or not name.endswith("index"))
     is_date = name in ("year", "quarter", "month", "week", "day", "weekday", "hour", "timestamp")
     return is_id or is_date or column.content is Content.DATE or ":" in str(column.values[0])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.formats import media, sources, tables
+from transformer_jax.data.formats import media, sources
 from transformer_jax.data.formats.columns import parse_columns
 from transformer_jax.data.formats.records import RecordReader
 from transformer_jax.data.io import splits
@@ -102,7 +102,7 @@ def read_spoken(spec: str, config: DataConfig) -> list[Spoken]:
             [x.strip() for x in table.table_lines(config.encoding) if x.strip()] if is_text else []
         )
         if not lines or "\t" in lines[0]:
-            opened = tables.open_table(table, config.encoding, reader.names, reader.is_header)
+            opened = reader.open(table, config.encoding)
             rows += media.with_paths(sources.locate(table.name, [opened], reader))
             continue
         for stem, _, text in (line.partition(" ") for line in lines):

@@ -125,7 +125,7 @@ def read_located(spec: str, config: DataConfig, fields: Fields) -> list[Located]
         return locate(spec, (table() for _, table in parts), RecordReader(fields, names))
     found = splits.data_files(spec, config)
     reader = _reader(found[0], config, fields)
-    return locate(spec, (_open(file, config.encoding, reader) for file in found), reader)
+    return locate(spec, (reader.open(file, config.encoding) for file in found), reader)
 
 
 def locate(spec: str, opened: Iterable[Table], reader: RecordReader) -> list[Located]:
@@ -234,7 +234,7 @@ def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
         alone = RecordReader(fields, None)
 
         def titles(file: File) -> list[str]:
-            table = _open(file, config.encoding, alone)
+            table = alone.open(file, config.encoding)
             return titles_of(table, alone.choose(table, table.sample))
 
         for find in (lambda: _first_file(config.training_path, config), lambda: first):
@@ -246,16 +246,12 @@ def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
     return RecordReader(fields, parse_columns(config.columns, fields), usual_titles)
 
 
-def _open(file: File, encoding: str, reader: RecordReader) -> Table:
-    return tables.open_table(file, encoding, reader.names, reader.is_header)
-
-
 def _table_shard(stamp: str, table: Callable[[], Table], reader: RecordReader) -> Shard:
     return Shard(stamp, lambda: map(operator.itemgetter(1), reader.read(table())))
 
 
 def _file_shard(file: File, stamp: str, encoding: str, reader: RecordReader) -> Shard:
-    table, make = functools.partial(_open, file, encoding, reader), record_maker(DOCUMENTS)
+    table, make = functools.partial(reader.open, file, encoding), record_maker(DOCUMENTS)
     if reader.fields != DOCUMENTS:
         return _table_shard(stamp, table, reader)
     if file.suffix in fasta.SUFFIXES:
@@ -264,9 +260,8 @@ def _file_shard(file: File, stamp: str, encoding: str, reader: RecordReader) -> 
         return _table_shard(stamp, table, reader)
 
     def chunks() -> Iterator[Record]:
-        return (
-            make(["".join(run)]) for run in gather(file.lines(encoding, LONGEST_CHUNK), CHUNK, len)
-        )
+        groups = gather(file.lines(encoding, LONGEST_CHUNK), CHUNK, len)
+        return (make(["".join(lines)]) for lines in groups)
 
     return Shard(stamp, chunks, running=True)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import sources, tables
 from transformer_jax.data.formats.column_names import key, match_names
-from transformer_jax.data.formats.columns import named_choice, parse_columns
+from transformer_jax.data.formats.columns import has_names, named_choice, parse_columns
 from transformer_jax.data.formats.headers import TOP, Row
 from transformer_jax.data.io import splits
 from transformer_jax.data.io.files import File
@@ -125,7 +125,7 @@ def _from_columns(file: File, encoding: str, names: list[str] | None) -> Iterato
 def _is_header(cells: list[str], titles: list[str]) -> bool:
     if titles:
         return set(map(key, titles)) <= set(map(key, cells))
-    return None not in match_names(cells, FIELDS)
+    return has_names(cells, FIELDS)
 
 
 def _cells(file: File, encoding: str) -> Iterator[Row]:
