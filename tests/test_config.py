@@ -59,6 +59,40 @@ def test_a_wrong_setting_is_named(overrides, message):
         tj.load_config("translation", overrides)
 
 
+@pytest.mark.parametrize(
+    ("preset", "key", "value"),
+    [
+        ("translation", "model.horizon", 96),
+        ("translation", "model.alignment", "dot"),
+        ("language-model", "model.decoder_layers", 2),
+        ("language-model", "model.recurrent", "gru"),
+        ("language-model", "model.window", 8),
+        ("gpt2-124m", "model.rotary_base", 500),
+        ("rnn-luong", "model.heads", 2),
+        ("swin", "model.layers", 2),
+        ("image-classification", "model.context", 64),
+        ("forecasting", "model.tie_embeddings", False),
+    ],
+)
+def test_a_setting_that_the_model_would_ignore_is_refused(preset, key, value, tmp_path):
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump({"extends": preset, key: value}))
+    for arguments in ([preset, {key: value}], [tmp_path / "c.yaml"]):
+        with pytest.raises(tj.UserError, match=f"{key} would have no effect"):
+            tj.load_config(*arguments)
+
+
+def test_a_setting_counts_once_another_turns_it_on_and_may_always_be_left_off():
+    settings = {"model.window": 8, "model.attention": "full,window", "model.decoder_layers": None}
+    assert tj.load_config("language-model", settings).model.window == 8
+
+
+@pytest.mark.parametrize("name", presets.summaries())
+def test_a_copy_of_a_preset_sets_only_what_its_model_uses(name, tmp_path):
+    (tmp_path / "c.yaml").write_text(presets.text(name))
+    offline = {"model.pretrained": None}
+    assert tj.load_config(tmp_path / "c.yaml", offline) == tj.load_config(name, offline)
+
+
 def test_a_section_that_is_there_twice_names_its_line(tmp_path):
     (tmp_path / "c.yaml").write_text("model:\n  width: 64\nmodel:\n  layers: 2\n")
     with pytest.raises(tj.UserError, match=r"c.yaml, line 3: .*model is there twice"):

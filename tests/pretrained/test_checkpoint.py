@@ -113,6 +113,11 @@ def test_a_task_never_runs_on_a_random_or_foreign_head(name, task, message):
         tj.load(FIXTURES / name, {"task": task})
 
 
+def test_a_loaded_model_refuses_a_setting_that_it_would_ignore():
+    with pytest.raises(tj.UserError, match=r"model\.pooling would have no effect"):
+        tj.load(FIXTURES / "gpt2", {"model.pooling": "first"})
+
+
 def test_pickles_and_damaged_files_get_their_own_messages(changed):
     folder = changed("gpt2")
     (folder / "model.safetensors").write_bytes(b"half a download")

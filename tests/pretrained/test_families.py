@@ -1,5 +1,6 @@
 """Tiny random checkpoints that transformers wrote, against the outputs that it gave for them."""
 
+import functools
 import json
 import re
 
@@ -13,6 +14,15 @@ from tests.parity.compare import FIXTURES
 from transformer_jax.pretrained.family import FAMILIES
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
+
+LENGTH_LIMITS = {
+    "gpt2": {"max_length": 64},  # It has learned 64 positions.
+    "bart": {"max_new_tokens": 64},
+    **{name: {"max_new_tokens": 512} for name in ("t5", "flan-t5")},
+    **{name: {"max_new_tokens": 200} for name in ("llama-3", "llama-linear")},
+}
+"""An export states where we stop, since transformers would stop after 20 tokens."""
+load = functools.cache(lambda name: tj.load(FIXTURES / name))
 
 
 def tensors(folder):
@@ -32,19 +42,19 @@ def test_every_family_has_a_fixture():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_ids_and_logits_are_transformers(name):
-    compare.assert_same_logits(tj.load(FIXTURES / name), *compare.stored(name))
+    compare.assert_same_logits(load(name), *compare.stored(name))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama-3", "t5", "bart"])
 def test_greedy_and_beam_search_give_transformers_tokens_under_every_rule(name):
     job, expected = compare.stored(name)
     assert len(job["searches"]) == 7
-    compare.assert_same_tokens(tj.load(FIXTURES / name), job, expected)
+    compare.assert_same_tokens(load(name), job, expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_export_has_the_tensors_that_transformers_wrote_and_loads_the_same(name, tmp_path):
-    original = tj.load(FIXTURES / name)
+    original = load(name)
     original.export(tmp_path)
     written, theirs = tensors(tmp_path), tensors(FIXTURES / name)
     assert not [
@@ -54,8 +64,6 @@ def test_an_export_has_the_tensors_that_transformers_wrote_and_loads_the_same(na
         unused = 2 if "position" in key and ("roberta" in name or name == "bart") else 0
         assert np.array_equal(written[key][unused:], theirs[key][unused:]), key
     again = tj.load(tmp_path)
-    assert (again.config.decode, again.task.labels) == (
-        original.config.decode,
-        original.task.labels,
-    )
+    assert again.config.decode == original.config.decode.replace(**LENGTH_LIMITS.get(name, {}))
+    assert again.task.labels == original.task.labels
     compare.assert_same_logits(again, *compare.stored(name))

@@ -1,5 +1,6 @@
 """Tiny random checkpoints for pictures and speech, against the outputs that transformers gave."""
 
+import functools
 import json
 
 import jax
@@ -14,6 +15,8 @@ from transformer_jax.data.formats import sound
 from transformer_jax.models.detr import Detections
 from transformer_jax.tasks.vision.matching import matching_loss
 
+load = functools.cache(lambda name: tj.load(MEDIA / name))
+
 
 def stored(name):
     return dict(np.load(MEDIA / name / "expected.npz"))
@@ -21,7 +24,7 @@ def stored(name):
 
 @pytest.mark.parametrize("name", ["vit", "swin", "detr", "whisper"])
 def test_outputs_and_exported_tensors_are_transformers(name, tmp_path):
-    loaded = tj.load(MEDIA / name)
+    loaded = load(name)
     compare.assert_same_media(loaded, stored(name))
     loaded.export(tmp_path)
     written, theirs = tensors(tmp_path), tensors(MEDIA / name)
@@ -34,7 +37,7 @@ def test_outputs_and_exported_tensors_are_transformers(name, tmp_path):
 @pytest.mark.parametrize("name", ["vit", "swin"])
 def test_a_file_gets_transformers_class_and_score(name):
     found, powers = (
-        tj.load(MEDIA / name)(MEDIA / name / "input.png"),
+        load(name)(MEDIA / name / "input.png"),
         np.exp(stored(name)["logits"][0]),
     )
     assert found["label"] == ["red", "green", "blue"][powers.argmax()]
@@ -43,7 +46,7 @@ def test_a_file_gets_transformers_class_and_score(name):
 
 def test_detrs_boxes_from_a_padded_file_and_its_loss_are_transformers():
     expected = stored("detr")
-    found = tj.load(MEDIA / "detr")(MEDIA / "detr/input.png", threshold=0)
+    found = load("detr")(MEDIA / "detr/input.png", threshold=0)
     centres, sizes = np.split(expected["pred_boxes"][0], 2, axis=1)
     corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * [13, 9, 13, 9]
     np.testing.assert_allclose(
@@ -65,7 +68,7 @@ def test_whispers_spectrogram_and_tokens_are_transformers():
     expected, path, transcribe = (
         stored("whisper"),
         MEDIA / "whisper/input.flac",
-        tj.load(MEDIA / "whisper"),
+        load("whisper"),
     )
     np.testing.assert_allclose(
         sound.log_mel(sound.open_sound(path), 100, 20), expected["sound"][0], atol=1e-4

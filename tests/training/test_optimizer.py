@@ -5,13 +5,8 @@ import pytest
 
 import transformer_jax as tj
 from tests import tiny
-from transformer_jax.models.blueprint import weights_of
-from transformer_jax.training.optimizer import (
-    OptimizerConfig,
-    make_optimizer,
-    make_schedule,
-    optimizer_of,
-)
+from transformer_jax.layers.parameters import Role
+from transformer_jax.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
 
 
 @pytest.mark.parametrize(
@@ -37,27 +32,39 @@ def test_schedules_have_their_shapes(name, expected):
     assert {step: make_schedule(config, 100)(step) for step in expected} == pytest.approx(expected)
 
 
-def test_muon_takes_the_blocks_matrices_and_nothing_else():
-    model = tiny.model(positions="learned", tie_embeddings=False, attention_bias=True)
-    labels = optimizer_of(weights_of(model))
-    assert {n for n in labels if labels[n] == "muon"} == {n for n in labels if "kernel" in n}
-
-
-def test_muon_in_stacks_equals_optaxs_matrix_by_matrix():
+@pytest.mark.parametrize("momentum", [0.5, 0.9])
+def test_muon_in_stacks_equals_optaxs_matrix_by_matrix_over_several_steps(momentum):
     def tree(seed):
-        shapes = {"blocks.0": (4, 8), "blocks.1": (8, 4), "blocks.2": (4, 8)}
+        shapes = {"a": (4, 8), "b": (8, 4), "c": (4, 8)}
         return {n: tiny.normal(*s, seed=seed + i) for i, (n, s) in enumerate(shapes.items())}
 
-    config = OptimizerConfig(name="muon", learning_rate=0.1, schedule="constant", warmup=0, clip=0)
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
-    theirs = optax.contrib.muon(
-        0.25, beta=0.9, muon_weight_dimension_numbers=dict.fromkeys(tree(0), axes)
+    config = OptimizerConfig(
+        name="muon", learning_rate=0.1, momentum=momentum, schedule="constant", warmup=0, clip=0
     )
-    found, expected = (
-        optimizer.update(tree(5), optimizer.init(tree(0)), tree(0))[0]
-        for optimizer in (make_optimizer(config, 10), theirs)
-    )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
+    ours = make_optimizer(config, 10, roles=dict.fromkeys(tree(0), Role.BLOCK_MATRIX))
+    axes = dict.fromkeys(tree(0), optax.contrib.MuonDimensionNumbers(1, 0))
+    # Optax's own momentum corrects its bias, which the published Muon does not. So Optax only
+    # orthogonalises, and Nesterov's momentum is written out here.
+    theirs = optax.contrib.muon(0.25, beta=0, muon_weight_dimension_numbers=axes)
+    update, orthogonalise = jax.jit(ours.update), jax.jit(theirs.update)
+    state, velocity = ours.init(tree(0)), dict.fromkeys(tree(0), 0)
+    for gradients in map(tree, (5, 10, 15)):
+        found, state = update(gradients, state, tree(0))
+        velocity = {n: momentum * velocity[n] + g for n, g in gradients.items()}
+        ahead = {n: momentum * velocity[n] + g for n, g in gradients.items()}
+        expected = orthogonalise(ahead, theirs.init(tree(0)), tree(0))[0]
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
+
+
+def test_roles_and_not_names_or_ranks_choose_muon_and_weight_decay():
+    roles = {"blocks.a": Role.TOKEN_TABLE, "b": Role.BLOCK_MATRIX, "c": Role.VECTOR, "d": Role.LORA}
+    weights = dict.fromkeys(roles, np.ones((2, 2), np.float32))
+    config = OptimizerConfig(name="muon", learning_rate=1, weight_decay=0.5, warmup=0)
+    optimizer = make_optimizer(config, 10, roles=roles)
+    zeros = optax.tree.zeros_like(weights)
+    updates = jax.jit(optimizer.update)(zeros, optimizer.init(weights), weights)[0]
+    decay = {name: -float(x[0, 0]) for name, x in updates.items()}
+    assert decay == {"blocks.a": 0.5, "b": 0.5 * 2.5, "c": 0, "d": 0.5 * 2.5}
 
 
 def test_adamw_equals_optaxs_with_clipping_and_decay_on_matrices_only():

@@ -10,35 +10,35 @@ from transformer_jax.training.optimizer import OptimizerConfig
 from transformer_jax.training.origins import open_origin
 from transformer_jax.utils.settings import flatten
 
-FREE = (
+ADJUSTABLE = (
     *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
     *("context", "max_context", "train_length"),
 )
 """The model's settings that the user may still choose."""
 TRAIN_LENGTH = 1024
-"""By default, even for a model that allows more, since a row this long is what a step must hold."""
+"""The default length of training rows, even for a longer context, to bound a step's memory."""
 MAX_CONTEXT = 4096
 """How far the context of a model without learned positions may grow, where nothing else says."""
 
 
 def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> dict[str, Any]:
-    """What goes over a preset, whose shape and rates are for training from scratch."""
-    place, task = merged["model.pretrained"], find_task(merged.get("task", "translation")).name
-    sections = open_origin(place, task).settings(task)
+    """The settings that replace a preset's, whose shape and rates are for training from scratch."""
+    path, task = merged["model.pretrained"], find_task(merged.get("task", "translation")).name
+    sections = open_origin(path, task).settings(task)
     model = ModelConfig(**sections["model"])
     if by_user.get("data.tokenizer"):
-        raise UserError(f"{place} brings its own tokenizer. Leave data.tokenizer out.")
-    for name in ModelConfig.model_fields.keys() - set(FREE):
+        raise UserError(f"{path} brings its own tokenizer. Leave data.tokenizer out.")
+    for name in ModelConfig.model_fields.keys() - set(ADJUSTABLE):
         if (
             f"model.{name}" in by_user
             and model.replace(**{name: by_user[f"model.{name}"]}) != model
         ):
-            raise UserError(f"{place} has model.{name}={getattr(model, name)}. Leave that out.")
+            raise UserError(f"{path} has model.{name}={getattr(model, name)}. Leave that out.")
 
     lora = ModelConfig(lora_rank=merged.get("model.lora_rank") or 0).lora_rank
     if model.positions == "learned":
         if by_user.get("model.max_context"):
-            raise UserError(f"{place} has learned its positions. Leave model.max_context out.")
+            raise UserError(f"{path} has learned its positions. Leave model.max_context out.")
         model = model.replace(max_context=None)
     elif model.context > TRAIN_LENGTH and find_task(task).body == "decoder":
         model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
@@ -46,7 +46,7 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
     rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
     return flatten(
         {
-            "model": model.replace(pretrained=place, lora_rank=lora).model_dump(),
+            "model": model.replace(pretrained=path, lora_rank=lora).model_dump(),
             "decode": sections["decode"],
             "data": {"prefix": sections["data"].get("prefix", ""), "tokenizer": None},
             "train": {"epochs": 3, "average": 0},

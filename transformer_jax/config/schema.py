@@ -16,6 +16,8 @@ from transformer_jax.data.io.files import split_paths
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
 from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.models.catalog import refuse_ignored
+from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import MeshConfig, divisors
 from transformer_jax.tasks.base import Setup, find_task
 from transformer_jax.training.config import TrainConfig
@@ -31,14 +33,14 @@ Source = str | os.PathLike[str]
 SPLITS = ("data.train", "data.valid", "data.test")
 MODELS = ("data.tokenizer", "model.pretrained")
 PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
-RIVALS = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
-"""Of each pair, the one given last decides."""
-DROPS = {
+ALTERNATIVES = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
+"""Of each pair, setting one unsets the other."""
+RESETS = {
     "data.train": ("data.valid", "data.test"),
     "model.layers": ("model.decoder_layers",),
     "model.context": ("model.max_context", "model.train_length"),
 }
-"""Giving the key drops what the config underneath says of the others."""
+"""Setting a key resets these others, where they come from a preset or an earlier file."""
 
 
 class Config(Setup):
@@ -53,10 +55,11 @@ class Config(Setup):
 
     @pydantic.field_validator("task")
     @classmethod
-    def _own_name(cls, name: str) -> str:
+    def _canonical_name(cls, name: str) -> str:
         return find_task(name).name
 
     def suited_to_data(self) -> "Config":
+        """The config with the variant of its task that suits the training data."""
         return self.replace(task=find_task(self.task).variant(self.data).name)
 
     def flat(self) -> dict[str, Any]:
@@ -92,16 +95,21 @@ class Config(Setup):
 
 
 class _Layer(NamedTuple):
+    """The settings of one preset, file or set of overrides."""
+
     settings: dict[str, Any]
     by_user: bool
     """Otherwise it is a preset, or a config that is already resolved."""
     resolved: bool = False
+    """A complete config, such as a run's, to which nothing need be derived."""
 
 
 def load_config(source: Source | Config, overrides: Overrides | None = None) -> Config:
-    """`source` is a YAML file or a preset's name.
+    """Builds a config from a preset's name, a YAML file or another config.
 
-    What follows from `model.pretrained` goes over a preset, and under the user's own settings.
+    `overrides` maps dotted keys to values, as in `load_config("translation", {"model.layers": 6})`.
+    What follows from `model.pretrained` overrides a preset, and the user's settings override both.
+    An unknown key is refused, and so is a `model.*` key that the chosen model would ignore.
     """
     layers = (
         [_Layer(source.flat(), False, True)]
@@ -110,25 +118,29 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
     )
     layers.append(_Layer(flatten(overrides or {}), by_user=True))
     merged = _merge(layer.settings for layer in layers)
+    by_user = [layer.settings for layer in layers if layer.by_user]
     start = merged.get("model.pretrained")
     if start and not any(
         x.resolved and x.settings.get("model.pretrained") == start for x in layers
     ):
-        own = [layer.settings for layer in layers if layer.by_user]
         preset = _merge(layer.settings for layer in layers if not layer.by_user)
         preset = {key: value for key, value in preset.items() if not key.startswith("decode.")}
-        merged = _merge([preset, finetuning.derived_settings(merged, _merge(own)), *own])
+        merged = _merge([preset, finetuning.derived_settings(merged, _merge(by_user)), *by_user])
     if "model.context" not in merged:
         merged.setdefault("model.max_context", finetuning.MAX_CONTEXT)
-    return _build(merged)
+    config = _build(merged)
+    # A file that lists every model setting is a dump of a config, and chooses none of them.
+    chosen = [x for x in by_user if _section(x, "model").keys() != ModelConfig.model_fields.keys()]
+    refuse_ignored(find_task(config.task).body, config.model, _merge(chosen))
+    return config
 
 
 def user_settings(source: Source | Config, overrides: Overrides | None = None) -> dict[str, Any]:
     """The settings that the user gave, as opposed to those of a preset or a default."""
     layers = [] if isinstance(source, Config) else _read(os.fspath(source))
-    given = [source.flat()] if isinstance(source, Config) else []
-    given += [layer.settings for layer in layers if layer.by_user or layer.resolved]
-    return _merge([*given, flatten(overrides or {})])
+    explicit = [source.flat()] if isinstance(source, Config) else []
+    explicit += [layer.settings for layer in layers if layer.by_user or layer.resolved]
+    return _merge([*explicit, flatten(overrides or {})])
 
 
 def _read(source: str, seen: tuple[str, ...] = ()) -> list[_Layer]:
@@ -157,35 +169,35 @@ def _merge(layers: Iterable[Overrides]) -> dict[str, Any]:
 
 
 def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
-    known, given = Config.names(), flatten(above)
-    sections = {name.partition(".")[0] for name in known if "." in name}
+    names, changes = Config.names(), flatten(above)
+    sections = {name.partition(".")[0] for name in names if "." in name}
     merged = dict(below)
-    for key in given.keys() & DROPS.keys():
-        merged = {name: value for name, value in merged.items() if name not in DROPS[key]}
-    for key, value in given.items():
+    for key in changes.keys() & RESETS.keys():
+        merged = {name: value for name, value in merged.items() if name not in RESETS[key]}
+    for key, value in changes.items():
         if key in sections and value is None:  # a heading with nothing under it
             continue
-        if key not in known:
-            raise UserError(f"There is no setting {key}. {suggest(key, _near(key, known))}")
-        for pair in RIVALS:
+        if key not in names:
+            raise UserError(f"There is no setting {key}. {suggest(key, _candidates(key, names))}")
+        for pair in ALTERNATIVES:
             if key in pair and value is not None:
                 merged |= dict.fromkeys(pair)
-        merged[key] = _anchored(key, value) if key in PATH_SETTINGS and value else value
-    if asked := _section(given, "decode"):
-        decode = DecodeConfig(**_section(below, "decode")).updated(**asked)
+        merged[key] = _absolute(key, value) if key in PATH_SETTINGS and value else value
+    if options := _section(changes, "decode"):
+        decode = DecodeConfig(**_section(below, "decode")).updated(**options)
         merged |= flatten(decode.model_dump(), "decode.")
     return merged
 
 
-def _near(key: str, known: list[str]) -> list[str]:
+def _candidates(key: str, names: list[str]) -> list[str]:
     """The settings worth offering for a wrong one: those of its section, if it names one."""
     section, _, rest = key.partition(".")
-    same_name = [name for name in known if name.endswith(f".{rest or section}")]
-    return same_name or [name for name in known if name.startswith(f"{section}.")] or known
+    same_name = [name for name in names if name.endswith(f".{rest or section}")]
+    return same_name or [name for name in names if name.startswith(f"{section}.")] or names
 
 
-def _anchored(key: str, value: Any) -> str:
-    """A place that means the same from any directory. Two paths stand for `SOURCE,TARGET`."""
+def _absolute(key: str, value: Any) -> str:
+    """A path that means the same from any directory. Two paths stand for `SOURCE,TARGET`."""
     if isinstance(value, list | tuple):
         return ",".join(map(absolute, map(str, value)))
     value = str(value)
@@ -193,7 +205,7 @@ def _anchored(key: str, value: Any) -> str:
         return value if key in MODELS and hub.is_name(value) else absolute(value)
     if value == "synthetic" or value.startswith("tfds:"):
         return value
-    return ",".join(absolute(place) for place in split_paths(value) if place)
+    return ",".join(absolute(path) for path in split_paths(value) if path)
 
 
 def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from jaxtyping import Array, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import project, uniform, weight
+from transformer_jax.layers.parameters import Role
 from transformer_jax.utils.flax import nnx
 
 
 class Convolution(nnx.Module):
-    """Over one or two axes. With a stride of its own size it reads patches, and pads nothing."""
+    """A 1-D or 2-D convolution. If the stride equals the size, it embeds unpadded patches."""
 
     def __init__(
         self,
@@ -26,16 +27,16 @@ class Convolution(nnx.Module):
         compute: Compute = DEFAULT,
     ) -> None:
         shape = *size, inputs, outputs
-        start = uniform(rngs, shape, math.prod(shape[:-1]) ** -0.5)
-        self.kernel = weight(start, (None,) * len(shape))
+        initial = uniform(rngs, shape, math.prod(shape[:-1]) ** -0.5)
+        self.kernel = weight(initial, (None,) * len(shape), Role.MATRIX)
         self.bias = weight(jnp.zeros(outputs), (None,)) if bias else None
         self.stride, self.compute = stride, compute
 
     def __call__(
-        self, x: Float[Array, "batch *places inputs"]
-    ) -> Float[Array, "batch *fewer outputs"]:
+        self, x: Float[Array, "batch *spatial inputs"]
+    ) -> Float[Array, "batch *strided outputs"]:
         kernel, size = self.kernel[...], self.kernel.shape[:-2]
-        if size == (self.stride, self.stride):  # a matrix product, which every device is best at
+        if size == (self.stride, self.stride):  # Patches need only a matrix product.
             patches = squares(x, self.stride).reshape(
                 len(x), *(n // self.stride for n in x.shape[1:3]), -1
             )
@@ -58,6 +59,6 @@ class Convolution(nnx.Module):
 def squares(
     x: Float[Array, "batch height width features"], side: int
 ) -> Float[Array, "batch rows columns side side features"]:
-    """A picture cut into squares."""
+    """Cuts a picture into squares that do not overlap."""
     batch, height, width, features = x.shape
     return x.reshape(batch, height // side, side, width // side, side, features).swapaxes(2, 3)

@@ -1,4 +1,4 @@
-"""Dropout. Randomness is an argument: with a key a model trains, and with None it infers."""
+"""Dropout. Its key is an argument: a model applies dropout with a key, and none with None."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ Key = Array | None
 
 
 def split(key: Key, count: int) -> Sequence[Key]:
-    """Independent keys, or None for each."""
+    """Splits a key into `count` independent keys. None gives that many Nones."""
     if key is None:
         return [None] * count
     return [fold(key, index) for index in range(count)]
 
 
 def fold(key: Array, index: int | Array) -> UInt32[Array, "2"]:
-    """A key for the index-th user of a key."""
+    """Derives a new key from a key and an index, like `jax.random.fold_in`."""
     return _hash(2 * jnp.uint32(index) + jnp.arange(2, dtype=jnp.uint32), key)
 
 

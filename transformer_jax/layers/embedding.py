@@ -8,12 +8,13 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import project, uniform, weight
+from transformer_jax.layers.parameters import Role
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
 
 class OutputLayer(NamedTuple):
-    """A model's last product, not yet computed: logits = features tableᵀ + bias."""
+    """The operands of logits = features tableᵀ + bias, so that a loss can compute it in chunks."""
 
     features: Float[Array, "*batch width"]
     table: Float[Array, "vocabulary width"] | Int8Matrix
@@ -27,6 +28,8 @@ class OutputLayer(NamedTuple):
 
 
 class Embedding(nnx.Module):
+    """One learned vector for each id. `as_output` uses the same table to compute logits."""
+
     def __init__(
         self,
         vocabulary: int,
@@ -34,11 +37,12 @@ class Embedding(nnx.Module):
         *,
         rngs: nnx.Rngs,
         zero: bool = False,
+        role: Role = Role.TOKEN_TABLE,
         compute: Compute = DEFAULT,
     ) -> None:
         shape = (vocabulary, width)
-        start = jnp.zeros(shape) if zero else uniform(rngs, shape, width**-0.5)
-        self.table = weight(start, ("vocabulary", "embed"))
+        initial = jnp.zeros(shape) if zero else uniform(rngs, shape, width**-0.5)
+        self.table = weight(initial, ("vocabulary", "embed"), role)
         self.compute = compute
 
     def __call__(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:

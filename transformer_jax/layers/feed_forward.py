@@ -17,7 +17,7 @@ Activation = Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"]
 
 @jax.custom_jvp
 def relu(x: Array) -> Array:
-    """Its gradient reads the output, so a GPU's matrix kernel can apply it and drop the input."""
+    """ReLU whose gradient needs only the output, so a GPU can fuse it into the matrix product."""
     return jnp.maximum(x, 0)
 
 
@@ -57,7 +57,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         activate = ACTIVATIONS[self.activation]
-        if self.gate is None and activate is relu:  # It is exact in any type.
+        if self.gate is None and activate is relu:  # ReLU is exact in any type.
             return self.down(relu(self.up(x)))
         if self.gate is None:
             return self.down(in_float32(activate, self.up(x)))

@@ -12,12 +12,14 @@ from jaxtyping import Array, Float
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import random_bits
 from transformer_jax.layers.int8 import Int8Matrix
+from transformer_jax.layers.parameters import Role
 from transformer_jax.sharding import Axes
 from transformer_jax.utils.flax import nnx
 
 LORA_SCALE = 2.0
 """LoRA's alpha over its rank."""
 FEW_ROWS = 128
+"""Up to this many rows, a CPU multiplies faster with the matrix as the left operand."""
 
 
 def product(
@@ -65,7 +67,7 @@ def project(
     compute: Compute,
     dtype: Any = jnp.float32,
 ) -> Float[Array, "vectors outputs"]:
-    """x Wᵀ, for all the vectors of x."""
+    """x Wᵀ, with the leading axes of x flattened into rows."""
     rows, on_cpu = x.reshape(-1, x.shape[-1]), compute.backend == "cpu"
     narrow = isinstance(matrix, Int8Matrix) or compute.dtype != jnp.float32
     if on_cpu and narrow and len(rows) == 1:
@@ -73,18 +75,22 @@ def project(
         return project(jnp.pad(rows, ((0, 1), (0, 0))), matrix, compute, dtype)[:1]
     if isinstance(matrix, Int8Matrix):
         exact = functools.partial(jnp.einsum, preferred_element_type=jnp.int32)
-        turned = on_cpu and 8 <= len(rows) <= FEW_ROWS
-        return matrix.times(rows, functools.partial(_rows_times, exact, turned)).astype(dtype)
-    turned = on_cpu and not narrow and 2 <= len(rows) <= FEW_ROWS
+        matrix_first = on_cpu and 8 <= len(rows) <= FEW_ROWS
+        return matrix.times(rows, functools.partial(_rows_times, exact, matrix_first)).astype(dtype)
+    matrix_first = on_cpu and not narrow and 2 <= len(rows) <= FEW_ROWS
     multiply = functools.partial(product, compute=compute, dtype=dtype)
-    return _rows_times(multiply, turned, rows.astype(compute.activation_dtype), matrix)
+    return _rows_times(multiply, matrix_first, rows.astype(compute.activation_dtype), matrix)
 
 
-def _rows_times(einsum: Callable[..., Array], turned: bool, rows: Array, matrix: Array) -> Array:
-    """A CPU's kernel first copies its right operand. With few rows, copying the matrix takes as
-    long as the product, so it is `turned` to the left. The barrier stops XLA from turning it back.
+def _rows_times(
+    einsum: Callable[..., Array], matrix_first: bool, rows: Array, matrix: Array
+) -> Array:
+    """rows Wᵀ, computed as (W rowsᵀ)ᵀ if `matrix_first`.
+
+    A CPU's kernel first copies its right operand. With few rows, copying the matrix would take as
+    long as the product. The barrier stops XLA from swapping the operands back.
     """
-    if turned:
+    if matrix_first:
         return jax.lax.optimization_barrier(einsum("oi,ni->on", matrix, rows)).T
     return einsum("ni,oi->no", rows, matrix)
 
@@ -109,16 +115,16 @@ def in_float32(function: Callable[..., Array], x: Array, *others: Array) -> Arra
     """
 
     def widened(*inputs: Array) -> Array:
-        return function(*(own.astype(jnp.float32) for own in inputs)).astype(x.dtype)
+        return function(*(a.astype(jnp.float32) for a in inputs)).astype(x.dtype)
 
     if jnp.dtype(x.dtype).itemsize != 2:
-        return function(*(jnp.asarray(own, jnp.float32) for own in (x, *others)))
+        return function(*(jnp.asarray(a, jnp.float32) for a in (x, *others)))
     return jax.checkpoint(widened)(x, *others)
 
 
-def weight(value: Array, axes: Axes) -> nnx.Param:
-    """A parameter that carries its logical axes."""
-    return nnx.Param(value, axes=axes)
+def weight(value: Array, axes: Axes, role: Role = Role.VECTOR) -> nnx.Param:
+    """A parameter that carries its logical axes and its role."""
+    return nnx.Param(value, axes=axes, role=role)
 
 
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> Array:
@@ -128,7 +134,7 @@ def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
-    """From -1 to 1. With Threefry, compiling GPT-2's starting weights takes as long as its step."""
+    """Uniform from -1 to 1, by a hash. Threefry takes as long to compile as a whole train step."""
     return (random_bits(key, shape) >> 8).astype(jnp.float32) * 2.0**-23 - 1
 
 
@@ -144,13 +150,18 @@ class Linear(nnx.Module):
         bias: bool = True,
         zero: bool = False,
         axes: Axes = (None, None),
+        role: Role = Role.BLOCK_MATRIX,
         to_residual: bool = False,
         compute: Compute = DEFAULT,
     ) -> None:
-        """`axes` are the inputs' and the outputs'. `to_residual` marks a branch's last layer."""
+        """`axes` names the logical axes of the inputs and of the outputs.
+
+        `role` is the matrix's: a layer outside the blocks passes `Role.MATRIX`. `to_residual` marks
+        the last layer of a branch, whose result has the type of the residual stream.
+        """
         shape = (inputs, outputs)
-        start = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
-        self.kernel = weight(start.T, axes[::-1])
+        initial = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
+        self.kernel = weight(initial.T, axes[::-1], role)
         self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
         self.lora_down: nnx.Param | None = nnx.data(None)
         self.lora_up: nnx.Param | None = nnx.data(None)
@@ -159,8 +170,9 @@ class Linear(nnx.Module):
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
         """W becomes W + LORA_SCALE up down, where the new term starts at zero."""
         (outputs, inputs), axes = self.kernel.shape, self.kernel.axes
-        self.lora_down = weight(uniform(rngs, (inputs, rank), inputs**-0.5).T, (None, axes[1]))
-        self.lora_up = weight(jnp.zeros((outputs, rank)), (axes[0], None))
+        down = uniform(rngs, (inputs, rank), inputs**-0.5).T
+        self.lora_down = weight(down, (None, axes[1]), Role.LORA)
+        self.lora_up = weight(jnp.zeros((outputs, rank)), (axes[0], None), Role.LORA)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         compute = self.compute
@@ -172,3 +184,14 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y = _add_bias(y, self.bias[...])
         return y.reshape(*x.shape[:-1], -1)
+
+
+def lora_names(kernel: str) -> tuple[str, str]:
+    """The dotted names of the `down` and `up` factors that belong to a `Linear`'s kernel."""
+    layer = kernel.rpartition(".")[0]
+    return f"{layer}.lora_down", f"{layer}.lora_up"
+
+
+def merge_lora(kernel: Array, down: Array, up: Array) -> Float[Array, "outputs inputs"]:
+    """The one matrix that computes what a kernel and its LoRA factors do."""
+    return (kernel + LORA_SCALE * product("or,ri->oi", up, down)).astype(kernel.dtype)

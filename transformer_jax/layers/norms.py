@@ -43,7 +43,7 @@ class LayerNorm(RMSNorm):
 
 
 class NoNorm(RMSNorm):
-    """Leaves its input as it is, to show what a norm is for."""
+    """The identity, for `model.norm=none`."""
 
     def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
         self.epsilon, self.keep_dtype = epsilon, keep_dtype
@@ -74,20 +74,20 @@ def _forward(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> tu
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _narrow(epsilon: float, x: Vectors, scale: Array, bias: Array | None) -> Vectors:
-    """Its gradient needs only the 16-bit input, where autodiff would keep float32 copies."""
+    """A norm of 16-bit inputs. Its gradient saves only those, where autodiff saves float32."""
     return _forward(epsilon, x, scale, bias)[0]
 
 
 def _backward(epsilon: float, saved: Any, grad: Vectors) -> tuple[Vectors, Array, Array | None]:
     """With n the normalised input and g = scale grad, dx = factor (g - mean(g) - n mean(g n))."""
     x, mean, factor, scale = saved
-    x = jax.lax.optimization_barrier(x)  # or XLA would reuse the forward pass's float32 values
+    x = jax.lax.optimization_barrier(x)  # Otherwise XLA keeps the forward pass's float32 values.
     wide, grad, rows = x.astype(jnp.float32), grad.astype(jnp.float32), range(x.ndim - 1)
     normalised, scaled = (wide if mean is None else wide - mean) * factor, grad * scale
     slope = scaled - normalised * _mean(scaled * normalised)
     slope = slope if mean is None else slope - _mean(scaled)
-    of_bias = None if mean is None else jnp.sum(grad, tuple(rows))
-    return (factor * slope).astype(x.dtype), jnp.sum(grad * normalised, tuple(rows)), of_bias
+    bias_grad = None if mean is None else jnp.sum(grad, tuple(rows))
+    return (factor * slope).astype(x.dtype), jnp.sum(grad * normalised, tuple(rows)), bias_grad
 
 
 _narrow.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""Ways to tell a model where each token stands. Angles are always float32."""
+"""Position encodings: sinusoidal, learned, RoPE, ALiBi and T5's. Angles are always float32."""
 
 import dataclasses
 
@@ -10,19 +10,20 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import uniform, weight
+from transformer_jax.layers.parameters import Role
 from transformer_jax.utils.flax import nnx
 
 
 def positions_in(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
-    """Each token's place within its segment, so that neither padding nor packing moves it."""
+    """Each token's position within its segment, so that neither padding nor packing moves it."""
     index = jnp.arange(segments.shape[1])
     begins = segments != jnp.roll(segments, 1, axis=1)
     return index - jax.lax.cummax(jnp.where(begins, index, 0), axis=1)
 
 
-def frequencies(depth: int, base: float = 10_000.0) -> Float[np.ndarray, "half"]:
-    """base^(-2i / depth)"""
-    return (base ** (-np.arange(0, depth, 2) / depth)).astype(np.float32)
+def frequencies(size: int, base: float = 10_000.0) -> Float[np.ndarray, "half"]:
+    """The angle per position of each pair of features: base^(-2i / size)."""
+    return (base ** (-np.arange(0, size, 2) / size)).astype(np.float32)
 
 
 def sinusoidal_positions(
@@ -35,8 +36,8 @@ def sinusoidal_positions(
 
 
 def grid_positions(
-    rows: Float[Array, "*places"], columns: Float[Array, "*places"], width: int
-) -> Float[Array, "*places width"]:
+    rows: Float[Array, "*grid"], columns: Float[Array, "*grid"], width: int
+) -> Float[Array, "*grid width"]:
     """Sinusoids of the row in the first half of the features, and of the column in the second."""
     halves = (
         sinusoidal_positions(rows, width // 2),
@@ -46,10 +47,12 @@ def grid_positions(
 
 
 class LearnedPositions(nnx.Module):
-    """One learned vector for each place."""
+    """One learned vector for each position."""
 
     def __init__(self, length: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.table = weight(uniform(rngs, (length, width), 0.02), (None, "embed"))
+        self.table = weight(
+            uniform(rngs, (length, width), 0.02), (None, "embed"), Role.POSITION_TABLE
+        )
 
     def __call__(self, positions: Int[Array, "*batch length"]) -> Float[Array, "*batch length d"]:
         if positions.shape[-1] > self.table.shape[0]:
@@ -63,9 +66,9 @@ class LearnedPositions(nnx.Module):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RoPE:
-    """Turns queries and keys by their positions, so that scores depend on distance alone.
+    """Rotates queries and keys by their positions, so that scores depend on distance alone.
 
-    Feature i is paired with feature i + depth/2, the layout of published checkpoints.
+    Feature i is paired with feature i + head_dim/2, the layout of published checkpoints.
     """
 
     cos: Float[Array, "#batch length 1 1 half"]
@@ -84,23 +87,24 @@ class RoPE:
         cos, sin = jax.lax.optimization_barrier(tables)
         return cls(cos, sin * np.array([[-1], [1]], np.float32))
 
-    def __call__(self, x: Float[Array, "batch length heads depth"]) -> Array:
+    def __call__(self, x: Float[Array, "batch length heads head_dim"]) -> Array:
         # (a, b) -> (a cos - b sin, b cos + a sin), without a concatenation, which a CPU is slow at.
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        turned = halves * self.cos + jnp.flip(halves, axis=-2) * self.signed_sin
-        return turned.reshape(x.shape).astype(x.dtype)
+        rotated = halves * self.cos + jnp.flip(halves, axis=-2) * self.signed_sin
+        return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def rotary_positions(
     positions: Int[Array, "#batch length"], depth: int, base: float = 10_000.0
 ) -> RoPE:
+    """RoPE for heads of size `depth`. Call the result on queries and on keys."""
     return RoPE.at(positions, frequencies(depth, base))
 
 
 def stretched(
     rates: Float[np.ndarray, "half"], factor: float, band: tuple[float, float] | None
 ) -> Float[np.ndarray, "half"]:
-    """Rotary rates for a context `factor` times as long.
+    """RoPE's frequencies for a context `factor` times as long.
 
     Without a band all are slowed. With one, as in Llama 3, wavelengths below it keep their rate,
     those above it are slowed, and those within are blended.
@@ -115,7 +119,7 @@ def alibi(ahead: Int[Array, "*shape"], heads: int) -> Float[Array, "*shape heads
     """ALiBi (Press et al., 2022): each head's scores fall with distance, at a slope of its own.
 
     With n heads, a power of two, the slopes are 2^(-8/n), 2^(-16/n) and so on. Further heads take
-    every other slope of the next power of two.
+    every other slope of the next power of two. `ahead` is a key's position less the query's.
     """
     n = 2 ** (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5])
@@ -131,7 +135,7 @@ class RelativePositions(nnx.Module):
     def __init__(
         self, heads: int, buckets: int = 32, reach: int = 128, *, causal: bool, rngs: nnx.Rngs
     ) -> None:
-        self.table = weight(uniform(rngs, (buckets, heads), 0.02), (None, "heads"))
+        self.table = weight(uniform(rngs, (buckets, heads), 0.02), (None, "heads"), Role.MATRIX)
         self.reach, self.causal = reach, causal
 
     def __call__(self, ahead: Int[Array, "*shape"]) -> Float[Array, "*shape heads"]:

@@ -13,11 +13,11 @@ from transformer_jax.utils.flax import nnx
 CellKind = Literal["gru", "lstm"]
 GATES = {"gru": 3, "lstm": 4}
 State = Float[Array, "batch parts width"]
-"""The hidden vector, and for an LSTM, then its memory."""
+"""The hidden state. An LSTM's second part is its cell state."""
 
 
 class Cell(nnx.Module):
-    """Its input layer is a call of its own, so that it can take all tokens at once."""
+    """A GRU or LSTM cell. Its `input` layer is called apart, on all tokens at once."""
 
     def __init__(
         self, kind: CellKind, inputs: int, width: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
@@ -41,10 +41,11 @@ class Cell(nnx.Module):
             new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
             keep = jax.nn.sigmoid(x_keep + h_keep)
             return (keep * state[:, 0] + (1 - keep) * new)[:, None]
-        write, keep, new, show = jnp.split(x + h, 4, axis=-1)
-        # The added 1 makes the memory last from the start of training.
-        memory = jax.nn.sigmoid(keep + 1) * state[:, 1] + jax.nn.sigmoid(write) * jnp.tanh(new)
-        return jnp.stack([jax.nn.sigmoid(show) * jnp.tanh(memory), memory], axis=1)
+        input_gate, forget_gate, new, output_gate = jnp.split(x + h, 4, axis=-1)
+        # The forget gate's bias of 1 makes the cell remember from the start of training.
+        kept = jax.nn.sigmoid(forget_gate + 1) * state[:, 1]
+        memory = kept + jax.nn.sigmoid(input_gate) * jnp.tanh(new)
+        return jnp.stack([jax.nn.sigmoid(output_gate) * jnp.tanh(memory), memory], axis=1)
 
     def run(
         self,
@@ -52,7 +53,7 @@ class Cell(nnx.Module):
         fresh: Bool[Array, "batch length"],
         reverse: bool = False,
     ) -> Float[Array, "batch length width"]:
-        """The hidden vector after each token. The state returns to zero before a `fresh` one."""
+        """The hidden state after each token. It is reset to zero before a token that is `fresh`."""
 
         def step(state: State, token: tuple[Array, Array]) -> tuple[State, Array]:
             state = self(jnp.where(token[1][:, None, None], 0, state), token[0])

@@ -1,4 +1,4 @@
-"""A model without its numbers: what is needed to create, shard, save and run its weights."""
+"""A model's structure without its weights: what is needed to create, shard and run them."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from transformer_jax import sharding
 from transformer_jax.layers.dropout import fold
+from transformer_jax.layers.parameters import Role, Roles, role_of
 from transformer_jax.utils.flax import nnx
 
 Weights = dict[str, Array]
@@ -26,7 +27,7 @@ def weights_of(model: nnx.Module) -> Weights:
 
 
 class _CheapKeys(nnx.RngStream):
-    """Flax's own keys take longer to trace and to compile than all the layers."""
+    """Derives keys by a hash, since Flax's take longer to trace and compile than all the layers."""
 
     def __init__(self, seed: int | Array) -> None:
         super().__init__(jax.random.wrap_key_data(jnp.array([seed, 1], jnp.uint32)), tag="default")
@@ -61,20 +62,33 @@ class Blueprint:
             name: variable.get_metadata().get("axes", (None,) * self.shapes[name].ndim)
             for name, variable in variables.items()
         }
+        self.roles: Roles = {
+            name: role_of(name, self.shapes[name].ndim, variable.get_metadata().get("role"))
+            for name, variable in variables.items()
+        }
+
+    @property
+    def trainable(self) -> list[str]:
+        """The weights that training may change: all, or with LoRA, its factors and the head."""
+        if not any(Role.LORA in role for role in self.roles.values()):
+            return list(self.roles)
+        return [name for name, role in self.roles.items() if role & (Role.LORA | Role.HEAD)]
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape.shape) for shape in self.shapes.values())
 
     def initial(self, seed: int | Array) -> Weights:
+        """Freshly initialised weights."""
         return weights_of(self._build(_rngs(seed)))
 
     def merge(self, weights: Mapping[str, Any]) -> Any:
+        """The model, holding these weights."""
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, state)
 
     def sharded_shapes(self, mesh: sharding.AnyMesh) -> dict[str, jax.ShapeDtypeStruct]:
-        """Each weight's shape, with its place on the mesh."""
+        """Each weight's shape, with its sharding on the mesh."""
         return {
             name: jax.ShapeDtypeStruct(
                 x.shape, x.dtype, sharding=sharding.sharding(mesh, x.shape, self.axes[name])

@@ -1,6 +1,6 @@
 """The settings that make one block into any transformer."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -63,14 +63,14 @@ class ModelConfig(Settings):
     """Self-attention: full, window, longformer, linear, compressed, or a registered function's
     name. Several, as in `window,full`, take turns from layer to layer."""
     window: Count = 128
-    """In a window, a token reads those that are fewer than this many places away."""
+    """In a window, a token reads those that are fewer than this many positions away."""
     global_tokens: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
     """In longformer, the first tokens of each text, which read all others and are read by all."""
     compression: Annotated[int, pydantic.Field(ge=2, le=64)] = 4
     """In compressed attention, the tokens that share one key and value."""
 
     positions: Positions = "rotary"
-    """How the model knows a token's place. `relative` is T5's buckets."""
+    """The position encoding. `relative` is T5's buckets."""
     rotary_base: Positive = 10_000.0
     """The longest wavelength of rotary positions, over 2π."""
     rotary_factor: Positive = 1.0
@@ -78,7 +78,7 @@ class ModelConfig(Settings):
     rotary_band: tuple[Positive, Positive] | None = None
     """Slows only wavelengths above this band, and blends those within it, as Llama 3 does."""
     rotary_rates: tuple[float, ...] | None = None
-    """In place of those from the base, where a checkpoint has its own. ESM-2's are rounded."""
+    """RoPE's frequencies, where a checkpoint stores them. They replace those from the base."""
     relative_buckets: Annotated[int, pydantic.Field(ge=4)] = 32
     """The distances that relative positions tell apart."""
     relative_reach: Count = 128
@@ -90,17 +90,17 @@ class ModelConfig(Settings):
     norm: Literal["layer", "rms", "none"] = "rms"
     """LayerNorm or RMSNorm."""
     norm_place: Literal["pre", "post"] = "pre"
-    """Before each part of a block, or after its residual sum."""
+    """Whether the norm comes before each part of a block, or after its residual sum."""
     norm_epsilon: Positive = 1e-5
     """Added to the variance in a norm."""
     residual: bool = True
-    """Each part of a block adds to its input. Turn it off to see why it should."""
+    """Each part of a block has a residual connection."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, which keeps high learning rates stable."""
     scale_scores: bool = True
     """Attention scores are divided by the root of the head size."""
     activation: Activation = "gelu"
-    """Of the feed-forward layer."""
+    """The activation of the feed-forward layer."""
     gated: bool = False
     """The activation multiplies a second projection. With `silu`, that is SwiGLU."""
     attention_bias: bool = False
@@ -141,18 +141,18 @@ class ModelConfig(Settings):
     mel_bins: Count = 80
     """The frequencies in a speech encoder's spectrogram."""
     sound_tokens: Count = 1500
-    """What a speech encoder reads at once, at 50 a second."""
+    """The length of a speech encoder's input, at 50 tokens a second."""
     blanked_token: Whole | None = None
     """As in ESM-2, this token's vector is zero, and the others are scaled to make up for it."""
     contact_head: bool = False
-    """The weights with which ESM-2 reads contacts off its attention."""
+    """Adds ESM-2's layer that predicts residue contacts from the attention weights."""
     horizon: Count = 96
     """The steps that a forecast looks ahead, from the last `context` steps."""
 
     dropout: Rate = 0.0
-    """On the embeddings and on each residual branch. 0 turns all dropout off."""
+    """The dropout rate on the embeddings and on each residual branch. 0 turns all dropout off."""
     attention_dropout: Rate = 0.0
-    """On attention weights. The fused kernels cannot do it."""
+    """The dropout rate on attention weights. The fused kernels do not support it."""
 
     @property
     def row_length(self) -> int:
@@ -161,6 +161,10 @@ class ModelConfig(Settings):
     @property
     def num_kv_heads(self) -> int:
         return self.kv_heads or self.heads
+
+    @property
+    def num_decoder_layers(self) -> int:
+        return self.decoder_layers or self.layers
 
     @property
     def head_dim(self) -> int:
@@ -172,11 +176,21 @@ class ModelConfig(Settings):
 
     @property
     def widest(self) -> int:
+        """The width of the last stage, which differs from `width` only in a Swin."""
         return int(self.width * 2 ** (len(self.stages or (1,)) - 1))
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting, with the sizes that default to others filled in."""
+        return dict(self) | {
+            "kv_heads": self.num_kv_heads,
+            "head_size": self.head_dim,
+            "feed_forward": self.feed_forward_width,
+            "decoder_layers": self.num_decoder_layers,
+        }
 
     def mechanisms(self, layers: int) -> list[Mechanism]:
         """The self-attention of each layer of a stack."""
-        known = {
+        available = {
             "full": FULL,
             "window": Window(self.window),
             "longformer": Window(self.window, self.global_tokens),
@@ -185,7 +199,7 @@ class ModelConfig(Settings):
             **REGISTERED,
         }
         names = self.attention.split(",")
-        return [known[names[layer % len(names)]] for layer in range(layers)]
+        return [available[names[layer % len(names)]] for layer in range(layers)]
 
     @pydantic.field_validator("stages", "resnet", mode="before")
     @classmethod
@@ -200,13 +214,13 @@ class ModelConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _attention_is_possible(self) -> Self:
-        names, known = self.attention.split(","), [*BUILT_IN, *REGISTERED]
+        names, available = self.attention.split(","), [*BUILT_IN, *REGISTERED]
         if len(names) > max(self.layers, self.decoder_layers or 0):
             raise UserError(f"model.attention={self.attention} names more than model.layers has.")
         for name in names:
-            if name not in known:
+            if name not in available:
                 raise UserError(
-                    f"There is no model.attention={name}. {suggest(name, known)} A function of "
+                    f"There is no model.attention={name}. {suggest(name, available)} A function of "
                     "your own must first pass through register_attention."
                 )
             touches_scores = self.positions in ("alibi", "relative") or (

@@ -14,7 +14,7 @@ from transformer_jax.models.config import ModelConfig
 
 
 class Pass(NamedTuple):
-    """One row's way through one stack."""
+    """One row's pass through one stack."""
 
     layers: int
     length: int
@@ -39,7 +39,7 @@ class Work:
         return self.passes[-1].length
 
     def flops(self) -> int:
-        """6 for each use of a matrix entry, and 12 heads depth for each pair of query and key.
+        """6 for each use of a matrix entry, and 12 heads head_dim for each pair of query and key.
 
         This is the formula of the PaLM paper: it counts no recomputation, and no saving by a mask.
         """
@@ -114,6 +114,8 @@ class Work:
 
 
 class RecurrentWork(Work):
+    """The cost of a recurrent encoder-decoder."""
+
     def flops(self) -> int:
         c, (encoder, decoder) = self.config, self.passes
         gates = GATES[c.recurrent or ""]
@@ -125,5 +127,5 @@ class RecurrentWork(Work):
     def activation_bytes(self, compute: Compute, tensor: int) -> int:
         """About a dozen vectors a cell, and for additive scores, one for each pair of tokens."""
         additive = self.config.alignment in ("bahdanau", "concat")
-        vectors = sum(own.length * (12 * own.layers + additive * own.source) for own in self.passes)
+        vectors = sum(n * (12 * layers + additive * source) for layers, n, source in self.passes)
         return 4 * self.config.width * vectors

@@ -12,10 +12,13 @@ from transformer_jax.layers.dropout import Key, split
 from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import grid_positions
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
-from transformer_jax.models.resnet import ResNet
+from transformer_jax.models.resnet import STRIDE, ResNet, flops_a_pixel
+from transformer_jax.models.settings import UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import Stack
 from transformer_jax.models.vit import Pixels
 from transformer_jax.utils.flax import nnx
@@ -30,7 +33,9 @@ class Detections(NamedTuple):
 
 class BoxHead(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.layers = nnx.List([Linear(width, outputs, rngs=rngs) for outputs in (width, width, 4)])
+        self.layers = nnx.List(
+            [Linear(width, n, role=Role.MATRIX, rngs=rngs) for n in (width, width, 4)]
+        )
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch 4"]:
         first, second, last = self.layers
@@ -49,7 +54,7 @@ class Detr(nnx.Module):
             self.backbone.channels, width, (1, 1), compute=compute, rngs=rngs
         )
         self.encoder = Stack(config, compute=compute, rngs=rngs)
-        self.queries = Embedding(config.queries, width, rngs=rngs)
+        self.queries = Embedding(config.queries, width, role=Role.MATRIX, rngs=rngs)
         self.decoder = Stack(config, cross=True, compute=compute, rngs=rngs)
         self.norm = NORMS[config.norm](width, config.norm_epsilon)
         self.head = nnx.Dict(
@@ -70,15 +75,26 @@ class Detr(nnx.Module):
         rows, columns = (
             2 * jnp.pi * real.cumsum(a) / (real.sum(a, keepdims=True) + 1e-6) for a in (1, 2)
         )
-        places, real = (
-            grid_positions(rows, columns, width).reshape(batch, -1, width),
-            real.reshape(batch, -1),
-        )
-        x = self.projection(features).reshape(places.shape)
-        encoded = self.encoder(x, real, places=places, dropout_key=keys[0])
+        grid = grid_positions(rows, columns, width).reshape(batch, -1, width)
+        real = real.reshape(batch, -1)
+        x = self.projection(features).reshape(grid.shape)
+        encoded = self.encoder(x, real, position_vectors=grid, dropout_key=keys[0])
 
         queries = self.queries.table[...][None]
         empty = jnp.zeros((batch, *queries.shape[1:]))
-        how = {"places": queries, "encoded_places": places, "dropout_key": keys[1]}
-        x = self.norm(self.decoder(empty, None, encoded, real, **how))
+        options = {"position_vectors": queries, "encoded_position_vectors": grid}
+        x = self.norm(self.decoder(empty, None, encoded, real, dropout_key=keys[1], **options))
         return Detections(self.head.objects(x, None), self.head.boxes(x))
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        detector = uses("decoder_layers queries resnet resnet_width", options="image_size")
+        return stack_settings(config) | detector
+
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, pixels: int) -> Work:
+        """`pixels` is a picture's height times its width, and `outputs` counts "no object" too."""
+        cells = pixels // STRIDE**2
+        passes = Pass(config.layers, cells), Pass(config.num_decoder_layers, config.queries, cells)
+        stem = pixels * flops_a_pixel(config.resnet, config.resnet_width)
+        return Work(config, outputs, passes, stem)

@@ -14,7 +14,10 @@ from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.linear import Linear, weight
 from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.parameters import Role, add_role
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.settings import TEXT_STEM, UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.models.text import Ids, TextStem, check_ids
 from transformer_jax.utils.flax import nnx
@@ -23,17 +26,20 @@ HeadKind = Literal["classes", "tags", "spans", "words"]
 
 
 class LabelHead(nnx.Module):
-    """A score for each label, after a hidden layer if it is pooled."""
+    """Logits for each label. A `pooled` head, for whole texts, has a hidden layer first."""
 
     def __init__(
         self, config: ModelConfig, labels: int, pooled: bool, compute: Compute, rngs: nnx.Rngs
     ) -> None:
         width = config.width
-        self.pool = Linear(width, width, compute=compute, rngs=rngs) if pooled else None
+        self.pool = (
+            Linear(width, width, role=Role.MATRIX, compute=compute, rngs=rngs) if pooled else None
+        )
         # After a new hidden layer, a random start would send noise through the pretrained ones.
         # Without that layer, a start at zero would take long to tell rare labels from common ones.
-        self.labels = Linear(width, labels, zero=pooled, rngs=rngs)
+        self.labels = Linear(width, labels, zero=pooled, role=Role.MATRIX, rngs=rngs)
         self.config = config
+        add_role(self.labels, Role.LABELS)
 
     def __call__(self, x: Float[Array, "*batch width"], key: Key) -> Float[Array, "*batch labels"]:
         if self.pool is not None:
@@ -42,12 +48,14 @@ class LabelHead(nnx.Module):
 
 
 class WordHead(nnx.Module):
-    """A score for each token of the vocabulary, as in BERT."""
+    """BERT's masked language modelling head, with logits for each token of the vocabulary."""
 
     def __init__(
         self, config: ModelConfig, vocabulary: int, compute: Compute, rngs: nnx.Rngs
     ) -> None:
-        self.transform = Linear(config.width, config.width, compute=compute, rngs=rngs)
+        self.transform = Linear(
+            config.width, config.width, role=Role.MATRIX, compute=compute, rngs=rngs
+        )
         self.norm = NORMS[config.norm](config.width, config.norm_epsilon)
         tied = config.tie_embeddings
         self.output = (
@@ -62,7 +70,11 @@ class WordHead(nnx.Module):
 
 
 class TextEncoder(nnx.Module):
-    """Its head scores `classes` of a text, or for each token `tags`, `spans` or `words`."""
+    """An encoder of text, such as BERT, with an optional head.
+
+    The head `classes` gives `labels` logits for each text. `tags` and `spans` give them for each
+    token, and `words` gives each token logits over the vocabulary.
+    """
 
     def __init__(
         self,
@@ -84,7 +96,9 @@ class TextEncoder(nnx.Module):
         elif head is not None:
             self.head[head] = LabelHead(config, labels, head == "classes", compute, rngs)
         maps = config.layers * config.heads
-        self.contacts = Linear(maps, 1, rngs=rngs) if config.contact_head else None
+        self.contacts = (
+            Linear(maps, 1, role=Role.MATRIX, rngs=rngs) if config.contact_head else None
+        )
         self.config, self.vocabulary, self.kind = config, vocabulary, head
 
     def __call__(
@@ -115,7 +129,7 @@ class TextEncoder(nnx.Module):
         keys = split(dropout_key, 2)
         x = self.embedding(ids)
         if self.config.blanked_token is not None:
-            x *= _making_up(ids != self.config.blanked_token, segments)[..., None]
+            x *= _token_dropout_scale(ids != self.config.blanked_token, segments)[..., None]
         x = self.encoder_stem(x, positions_of(ids, segments), keys[0], types)
         return self.encoder(x, segments, wanted=wanted, dropout_key=keys[1])
 
@@ -127,12 +141,25 @@ class TextEncoder(nnx.Module):
         return self.head[self.kind](hidden, dropout_key)
 
     def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
-        """Of a model whose head scores words."""
+        """The operands of the logits. The model must have the head `words`."""
         return self.head["words"](hidden, self.embedding)  # type: ignore[no-any-return]
 
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return (
+            stack_settings(config)
+            | TEXT_STEM
+            | uses("blanked_token contact_head", options="max_context train_length")
+            | uses(options="pooler pooling unit_embeddings")  # Each is for one kind of head.
+        )
 
-def _making_up(kept: Array, segments: SegmentIds) -> Float[Array, "batch length"]:
-    """Each kept token's factor, such that its text weighs as if the usual 12% were blanked."""
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, length: int) -> Work:
+        return Work(config, outputs, (Pass(config.layers, length),))
+
+
+def _token_dropout_scale(kept: Array, segments: SegmentIds) -> Float[Array, "batch length"]:
+    """ESM-2's scale for each token: 0 if masked, and else as if 12% of its text were masked."""
     segments = jnp.ones(kept.shape) if segments is None else segments
     same = segments[:, :, None] == segments[:, None]
     return 0.88 * kept * same.sum(axis=2) / jnp.maximum((same & kept[:, None]).sum(axis=2), 1)

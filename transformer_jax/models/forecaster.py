@@ -8,8 +8,11 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import Linear
+from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.settings import UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import Stack, positions_of
 from transformer_jax.utils.flax import nnx
 
@@ -17,24 +20,29 @@ QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
 def patch_steps(config: ModelConfig) -> Int[np.ndarray, "patches size"]:
-    """Patches overlap by half, and the last one ends with the latest step."""
+    """The time steps of each patch. Patches overlap by half, and end with the latest step."""
     size = min(config.patch_size, config.context)
     starts = np.arange(config.context - size, -1, -max(size // 2, 1))[::-1]
     return starts[:, None] + np.arange(size)
 
 
 class Forecaster(nnx.Module):
-    """Each window is scaled by its own mean and deviation, so level and unit do not matter."""
+    """Predicts quantiles of a series' next `horizon` steps from its last `context` steps.
+
+    Each input is standardised by its mean and deviation, so level and unit do not matter.
+    """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, compute: Compute = DEFAULT) -> None:
         (patches, size), width = patch_steps(config).shape, config.width
         self.encoder_stem = nnx.Dict(
-            patches=Linear(size, width, rngs=rngs),
+            patches=Linear(size, width, role=Role.MATRIX, rngs=rngs),
             places=LearnedPositions(patches, width, rngs=rngs),
         )
         self.encoder = Stack(config, compute=compute, rngs=rngs)
         outputs = config.horizon * len(QUANTILES)
-        self.forecast = Linear(patches * width, outputs, zero=True, compute=compute, rngs=rngs)
+        self.forecast = Linear(
+            patches * width, outputs, zero=True, role=Role.MATRIX, compute=compute, rngs=rngs
+        )
         self.config = config
 
     def __call__(
@@ -52,3 +60,12 @@ class Forecaster(nnx.Module):
         below, above = (jnp.cumsum(jax.nn.softplus(raw[..., at : at + 2]), -1) for at in (1, 3))
         quantiles = raw[..., :1] + jnp.concatenate([-below[..., ::-1], 0 * raw[..., :1], above], -1)
         return quantiles * deviation[..., None] + mean[..., None]
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return stack_settings(config) | uses("context horizon patch_size")
+
+    @staticmethod
+    def work(config: ModelConfig) -> Work:
+        passes = (Pass(config.layers, len(patch_steps(config))),)
+        return Work(config, config.horizon * len(QUANTILES), passes)

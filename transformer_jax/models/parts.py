@@ -1,4 +1,4 @@
-"""Blocks and stacks from keyword arguments alone. Any setting of `ModelConfig` may be given."""
+"""Blocks and stacks from keyword arguments alone. They accept the settings of `ModelConfig`."""
 
 from typing import Any
 

@@ -19,6 +19,8 @@ from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.positions import positions_in
 from transformer_jax.layers.recurrent import GATES, Cell, State
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, RecurrentWork, Work
+from transformer_jax.models.settings import EVERY_MODEL, TOKENS, UsedSettings, uses
 from transformer_jax.models.stack import SegmentIds
 from transformer_jax.models.text import Ids, Logits, check_ids
 from transformer_jax.utils.flax import nnx
@@ -66,23 +68,25 @@ class DecoderStep(nnx.Module):
 
     def __init__(self, config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> None:
         assert config.recurrent is not None
-        width, layers = config.width, config.decoder_layers or config.layers
-        how: dict[str, Any] = {"compute": compute, "rngs": rngs}
+        width, layers = config.width, config.num_decoder_layers
+        options: dict[str, Any] = {"compute": compute, "rngs": rngs}
         linear = functools.partial(Linear, axes=("embed", None), compute=compute, rngs=rngs)
-        self.cells = nnx.List([Cell(config.recurrent, width, width, **how) for _ in range(layers)])
+        self.cells = nnx.List(
+            [Cell(config.recurrent, width, width, **options) for _ in range(layers)]
+        )
         self.start = linear(width, layers * width)
         self.feed = linear(width, GATES[config.recurrent] * width, bias=False)
         self.combine = linear(2 * width, width, bias=False)
         self.cross_attention: LuongAttention | None = nnx.data(None)
         if config.alignment == "bahdanau":
-            self.cross_attention = BahdanauAttention(width, **how)
+            self.cross_attention = BahdanauAttention(width, **options)
         elif config.alignment != "none":
-            self.cross_attention = LuongAttention(width, config.alignment, **how)
+            self.cross_attention = LuongAttention(width, config.alignment, **options)
         self.luong = config.alignment not in ("none", "bahdanau")
 
     def begin(self, summary: Vector) -> Carry:
         hidden = jnp.split(jnp.tanh(self.start(summary)), len(self.cells), axis=-1)
-        states = [cell.start(own) for cell, own in zip(self.cells, hidden, strict=True)]
+        states = [cell.start(h) for cell, h in zip(self.cells, hidden, strict=True)]
         return Carry(states, jnp.zeros_like(summary) if self.luong else summary)
 
     def __call__(
@@ -119,7 +123,7 @@ class DecoderStep(nnx.Module):
 
 
 class RecurrentEncoderDecoder(nnx.Module):
-    """It is called, trained and decoded as `EncoderDecoder` is."""
+    """A translator of GRU or LSTM cells, with the same interface as `EncoderDecoder`."""
 
     has_encoder: ClassVar[bool] = True
 
@@ -130,7 +134,7 @@ class RecurrentEncoderDecoder(nnx.Module):
         self.embedding = table()
         self.output = None if config.tie_embeddings else table()
         self.encoder = RecurrentEncoder(config, compute, rngs)
-        # Muon takes the matrices that lie under the name `blocks`.
+        # Saved runs have the decoder's weights under `decoder.blocks`.
         self.decoder = nnx.Dict(blocks=DecoderStep(config, compute, rngs))
         self.config, self.vocabulary = config, vocabulary
 
@@ -220,6 +224,16 @@ class RecurrentEncoderDecoder(nnx.Module):
     def _embed(self, ids: Ids) -> Vectors:
         check_ids(ids, self.vocabulary)
         return self.embedding(ids) * (self.config.width**0.5 if self.config.scale_embeddings else 1)
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        cells = uses("recurrent alignment layers decoder_layers", options="max_context")
+        return EVERY_MODEL | TOKENS | cells
+
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, source: int, target: int) -> Work:
+        passes = Pass(config.layers, source), Pass(config.num_decoder_layers, target, source)
+        return RecurrentWork(config, outputs, passes)
 
 
 def _restarted(carry: Carry, start: Carry, fresh: Bool[Array, "rows"]) -> Carry:

@@ -19,7 +19,7 @@ STRIDE = 32
 
 
 class FrozenBatchNorm(nnx.Module):
-    """A batch norm as it was when its network was trained: batches here are too small for one."""
+    """A batch norm with fixed statistics, since a detector's batches are too small to give any."""
 
     def __init__(self, channels: int) -> None:
         self.scale, self.variance = (weight(jnp.ones(channels), (None,)) for _ in range(2))
@@ -42,8 +42,8 @@ class NormedConvolution(nnx.Module):
         compute: Compute,
         rngs: nnx.Rngs,
     ) -> None:
-        how: dict[str, Any] = {"bias": False, "compute": compute, "rngs": rngs}
-        self.filter = Convolution(inputs, outputs, (size, size), stride, **how)
+        options: dict[str, Any] = {"bias": False, "compute": compute, "rngs": rngs}
+        self.filter = Convolution(inputs, outputs, (size, size), stride, **options)
         self.norm = FrozenBatchNorm(outputs)
 
     def __call__(self, x: Grid) -> Grid:
@@ -94,5 +94,5 @@ class ResNet(nnx.Module):
 
 
 def flops_a_pixel(depths: tuple[int, ...], width: int) -> int:
-    """In training. Each block has 17 inner² weights, and is as costly in every stage."""
+    """Training FLOPs. A block has 17 inner² weights, and costs the same in every stage."""
     return 6 * (147 * width // 4 + 17 * width**2 * sum(depths) // 16)

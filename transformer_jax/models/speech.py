@@ -12,6 +12,8 @@ from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.settings import GENERATOR, UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import Stack, positions_of
 from transformer_jax.models.text import Generator, Ids, Logits
 from transformer_jax.utils.flax import nnx
@@ -20,7 +22,7 @@ Sound = Float[Array, "batch frames mel_bins"]
 
 
 class SpeechToText(Generator):
-    """Whisper's shape: an encoder of spectrograms, and a decoder of text."""
+    """Whisper's architecture: an encoder of spectrograms, and a decoder of text."""
 
     has_encoder: ClassVar[bool] = True
 
@@ -56,3 +58,14 @@ class SpeechToText(Generator):
     ) -> tuple[Source, ...]:
         """It takes the encoder's output, which detecting the language has needed already."""
         return (self.decoder.project_source(encoded, mask),)
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return stack_settings(config) | GENERATOR | uses("decoder_layers mel_bins sound_tokens")
+
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, target: int) -> Work:
+        source = config.sound_tokens
+        passes = Pass(config.layers, source), Pass(config.num_decoder_layers, target, source)
+        stem = 18 * source * config.width * (2 * config.mel_bins + config.width)
+        return Work(config, outputs, passes, stem)

@@ -81,6 +81,7 @@ def block_parts(
 
 
 def add_lora(blocks: nnx.Module, rank: int, rngs: nnx.Rngs) -> None:
+    """Gives every linear layer of the blocks a low-rank update, unless `rank` is 0."""
     for _, part in nnx.iter_modules(blocks):
         if rank and isinstance(part, Linear):
             part.add_lora(rank, rngs)
@@ -91,6 +92,8 @@ def positions_of(x: Array, segments: SegmentIds) -> Int[Array, "#batch length"]:
 
 
 class Stack(nnx.Module):
+    """The blocks of an encoder or a decoder, with the final norm of a pre-norm model."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -102,7 +105,7 @@ class Stack(nnx.Module):
     ) -> None:
         if config.recurrent:
             raise UserError("model.recurrent is for the task translation. Leave it out.")
-        layers = (cross and config.decoder_layers) or config.layers
+        layers = config.num_decoder_layers if cross else config.layers
         self.blocks = nnx.List(
             [Block(**block_parts(config, cross, compute, rngs, i)) for i in range(layers)]
         )
@@ -121,25 +124,25 @@ class Stack(nnx.Module):
         encoded: Vectors | None = None,
         encoded_segments: SegmentIds = None,
         *,
-        places: Vectors | None = None,
-        encoded_places: Vectors | None = None,
+        position_vectors: Vectors | None = None,
+        encoded_position_vectors: Vectors | None = None,
         wanted: Wanted = None,
         segment_lengths: Int[Array, "batch documents"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
         """The full pass. `encoded` is an encoder's output, for a stack with cross-attention.
 
-        The places, if any, are added in every layer to what becomes a query or a key.
+        Position vectors, as in DETR, are added in every layer to the inputs of queries and keys.
         """
         mask = Mask(self.causal, segments, segments, segment_lengths=segment_lengths)
         layout = self._layout(mask, positions_of(x, segments))
-        layout = layout._replace(position_vectors=places)
+        layout = layout._replace(position_vectors=position_vectors)
         cross_mask = Mask(False, segments, encoded_segments)
 
         def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> BlockOutput:
             source = None
             if encoded is not None:
-                source = block.project_source(encoded, encoded_places), cross_mask
+                source = block.project_source(encoded, encoded_position_vectors), cross_mask
             return block.run(x, layout, source, None, key, wanted)
 
         if self.compute.remat is True and not probe.is_on():
@@ -161,7 +164,7 @@ class Stack(nnx.Module):
     def _scan(
         self, run: Callable[[Block, Vectors, Key], BlockOutput], x: Vectors, dropout_key: Key
     ) -> tuple[Vectors, AuxiliaryLosses]:
-        """Where kinds of attention take turns, each pass of the loop is one round of them."""
+        """The blocks as one `lax.scan`. If kinds of attention alternate, a step runs them all."""
         count, period = len(self.blocks), self.config.attention.count(",") + 1
         period = count if count % period else period
 
@@ -229,7 +232,7 @@ class Stack(nnx.Module):
         """
 
         def stack(*weights: nnx.Variable) -> nnx.Variable:
-            narrow = weights[0].ndim > 1 and self.compute.platform.narrow_activations
+            narrow = weights[0].role.is_matrix and self.compute.platform.narrow_activations
             dtype = self.compute.dtype if narrow else None
             stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])
             return weights[0].replace(constrain(stacked, None, *weights[0].axes))

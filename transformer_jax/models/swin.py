@@ -18,16 +18,18 @@ from transformer_jax.layers.convolution import Convolution, squares
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import Linear, uniform, weight
 from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.parameters import Role
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
+from transformer_jax.models.settings import UsedSettings, block_settings, uses
 from transformer_jax.models.stack import add_lora, block_parts
 from transformer_jax.models.vit import Pixels
 from transformer_jax.utils.flax import nnx
 
 
 class WindowMixer(nnx.Module):
-    """Ordinary attention, to which each window of a square of patches is a row of the batch."""
+    """Attention within each window of a grid of patches. The windows become rows of the batch."""
 
     def __init__(
         self,
@@ -39,7 +41,9 @@ class WindowMixer(nnx.Module):
     ) -> None:
         self.attention = attention
         offsets = (2 * config.window - 1) ** 2
-        self.table = weight(uniform(rngs, (offsets, config.heads), 0.02), (None, "heads"))
+        self.table = weight(
+            uniform(rngs, (offsets, config.heads), 0.02), (None, "heads"), Role.MATRIX
+        )
         self.window, self.side, self.shift = config.window, side, shift
 
     def mix(self, x: Vectors, layout: Layout, past: Any, dropout_key: Key) -> tuple[Vectors, None]:
@@ -65,7 +69,7 @@ class WindowMixer(nnx.Module):
 
 
 class Stage(nnx.Module):
-    """Blocks, of which every other shifts its windows. Then four patches may merge into one."""
+    """Blocks, of which every second shifts its windows. `merges` then joins each 2x2 patches."""
 
     def __init__(self, config: ModelConfig, merges: bool, compute: Compute, rngs: nnx.Rngs) -> None:
         self.side, width = config.image_size // config.patch_size, config.width
@@ -79,7 +83,9 @@ class Stage(nnx.Module):
             self.blocks.append(Block(**parts))
         add_lora(self.blocks, config.lora_rank, rngs)
         self.merge_norm = NORMS[config.norm](4 * width) if merges else None
-        merge = Linear(4 * width, 2 * width, bias=False, compute=compute, rngs=rngs)
+        merge = Linear(
+            4 * width, 2 * width, bias=False, role=Role.MATRIX, compute=compute, rngs=rngs
+        )
         self.merge, self.remat = merge if merges else None, compute.remat is True
 
     def __call__(self, x: Vectors, dropout_key: Key) -> Vectors:
@@ -108,7 +114,7 @@ class Swin(nnx.Module):
             norm=NORMS[config.norm](config.width),
         )
         self.encoder = nnx.List(
-            [Stage(own, own is not stages[-1], compute, rngs) for own in stages]
+            [Stage(stage, stage is not stages[-1], compute, rngs) for stage in stages]
         )
         self.norm = NORMS[config.norm](config.widest, config.norm_epsilon)
         self.head = nnx.Dict(classes=LabelHead(stages[-1], classes, False, compute, rngs))
@@ -123,12 +129,16 @@ class Swin(nnx.Module):
         return self.head.classes(self.norm(x).mean(axis=1), last)
 
     @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return block_settings(config) | uses("image_size patch_size stages window")
+
+    @staticmethod
     def work(config: ModelConfig) -> Work:
-        """Each earlier stage costs its windows' passes, and counts as the stem of the last."""
+        """The last stage's pass over one window. All other windows and stages count as the stem."""
         total = 0
-        for own in stage_configs(config):
-            windows = (own.image_size // own.patch_size // own.window) ** 2
-            last = Work(own, 0, (Pass(own.layers, own.window**2),))
+        for stage in stage_configs(config):
+            windows = (stage.image_size // stage.patch_size // stage.window) ** 2
+            last = Work(stage, 0, (Pass(stage.layers, stage.window**2),))
             total += windows * last.flops()
         return dataclasses.replace(last, stem=total - last.flops())
 

@@ -15,8 +15,11 @@ from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
 from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.settings import GENERATOR, UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.utils.flax import nnx
 
@@ -46,19 +49,19 @@ class Decodable(Protocol):
 
 
 def check_ids(ids: Array | np.ndarray, vocabulary: int) -> None:
-    """Refuses ids out of range, where their values are known."""
+    """Refuses ids out of range, unless they are being traced."""
     if isinstance(ids, jax.core.Tracer):
         return
     ids = np.asarray(ids)
-    if (wrong := ids[(ids < 0) | (ids >= vocabulary)]).size:
+    if (invalid := ids[(ids < 0) | (ids >= vocabulary)]).size:
         raise UserError(
-            f"The id {wrong[0]} is out of range: this model's ids run from 0 to {vocabulary - 1}. "
-            "Encode the text with the model's own tokenizer."
+            f"The id {invalid[0]} is out of range: this model's ids run from 0 to "
+            f"{vocabulary - 1}. Encode the text with the model's own tokenizer."
         )
 
 
 class TextStem(nnx.Module):
-    """Adds positions to token vectors, and in a pair, which text each belongs to."""
+    """Adds position and token type embeddings to the token embeddings."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         learned = config.positions == "learned"
@@ -66,7 +69,8 @@ class TextStem(nnx.Module):
             LearnedPositions(config.context, config.width, rngs=rngs) if learned else None
         )
         shape = config.token_types, config.width
-        self.types = Embedding(*shape, zero=True, rngs=rngs) if config.token_types else None
+        types = Embedding(*shape, zero=True, role=Role.MATRIX, rngs=rngs) if shape[0] else None
+        self.types = types
         norm = NORMS[config.norm](config.width, config.norm_epsilon)
         self.norm = norm if config.embedding_norm else None
         self.config = config
@@ -136,7 +140,10 @@ class Generator(nnx.Module):
 
 
 class LanguageModel(Generator):
-    """A decoder alone. Segments mark padding with 0, and number the examples packed in a row."""
+    """A decoder-only model, which gives each position the logits of the next token.
+
+    `segments` marks padding with 0, and numbers the examples that are packed in a row.
+    """
 
     has_encoder: ClassVar[bool] = False
 
@@ -159,6 +166,14 @@ class LanguageModel(Generator):
         keys = split(dropout_key, 2)
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
         return self.decoder(x, segments, segment_lengths=segment_lengths, dropout_key=keys[1])
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return stack_settings(config) | GENERATOR | uses(options="max_context train_length")
+
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, length: int, documents: int = 0) -> Work:
+        return Work(config, outputs, (Pass(config.layers, length),), documents=documents)
 
 
 class EncoderDecoder(Generator):
@@ -209,3 +224,13 @@ class EncoderDecoder(Generator):
 
     def read_source(self, source: Ids, mask: Bool[Array, "slots length"]) -> tuple[Source, ...]:
         return (self.decoder.project_source(self.encode(source, mask.astype(jnp.int32)), mask),)
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        translator = uses("decoder_layers recurrent", options="max_context")
+        return stack_settings(config) | GENERATOR | translator
+
+    @staticmethod
+    def work(config: ModelConfig, outputs: int, source: int, target: int) -> Work:
+        passes = Pass(config.layers, source), Pass(config.num_decoder_layers, target, source)
+        return Work(config, outputs, passes)

@@ -8,10 +8,12 @@ from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import weight
+from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import grid_positions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
+from transformer_jax.models.settings import UsedSettings, stack_settings, uses
 from transformer_jax.models.stack import Stack
 from transformer_jax.utils.flax import nnx
 
@@ -26,10 +28,12 @@ class PatchStem(nnx.Module):
         self.patches = Convolution(3, width, (size, size), size, compute=compute, rngs=rngs)
         first = config.pooling == "first"
         self.class_token = weight(jnp.zeros(width), (None,)) if first else None
-        # Sinusoids tell from the first step which patches are neighbours.
+        # Starting from sinusoids tells the model from the first step which patches are neighbours.
         rows, columns = jnp.indices((side, side))
-        places = grid_positions(rows, columns, width).reshape(-1, width)
-        self.places = weight(jnp.pad(places, ((int(first), 0), (0, 0))), (None, "embed"))
+        table = grid_positions(rows, columns, width).reshape(-1, width)
+        self.places = weight(
+            jnp.pad(table, ((int(first), 0), (0, 0))), (None, "embed"), Role.MATRIX
+        )
 
     def __call__(self, pixels: Pixels) -> Vectors:
         x = self.patches(pixels)
@@ -57,6 +61,10 @@ class VisionTransformer(nnx.Module):
         x = dropout(self.encoder_stem(pixels), self.config.dropout, keys[0])
         x = self.encoder(x, dropout_key=keys[1])
         return self.head.classes(x[:, 0] if self.config.pooling == "first" else x.mean(1), keys[2])
+
+    @staticmethod
+    def settings(config: ModelConfig) -> UsedSettings:
+        return stack_settings(config) | uses("image_size patch_size pooling stages")
 
     @staticmethod
     def work(config: ModelConfig) -> Work:

@@ -30,7 +30,7 @@ def shape_keys(layers: int, width: int, heads: int, inner: int, activation: str)
 
 
 class TwoStacks(Family):
-    """Their encoder and decoder can differ in heads and inner width, and ours cannot."""
+    """A family whose config sizes the encoder and the decoder apart. We need them to be equal."""
 
     def settings(self, config: Json) -> dict[str, Any]:
         for key in ("attention_heads", "ffn_dim"):
@@ -39,8 +39,11 @@ class TwoStacks(Family):
         return super().settings(config)
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        own = {"decoder_attention_heads": model.heads, "decoder_ffn_dim": model.feed_forward_width}
-        return super().config(model) | own
+        decoder = {
+            "decoder_attention_heads": model.heads,
+            "decoder_ffn_dim": model.feed_forward_width,
+        }
+        return super().config(model) | decoder
 
 
 def _stack(name: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from transformer_jax.data.pipeline import holdout
 from transformer_jax.data.tokenizers import tokenizer_files
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
+from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
 from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
@@ -27,30 +28,27 @@ SMALL_FILES = (
     *sentence_models.NAMES,
 )
 WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors")
-HEADS = {"classification": "classes", "tagging": "tags", "question-answering": "spans"}
-HEADS |= {"image-classification": "classes", "detection": "objects", "residue-tagging": "tags"}
-WRITERS = ("language-model", "translation", "summarisation", "speech-recognition")
 
 
 class Checkpoint:
-    """The weights are fetched only once the config has been accepted."""
+    """A published model. Its weights are downloaded only after its config has been accepted."""
 
-    def __init__(self, place: str) -> None:
-        self.path = place
-        self._folder = Folder(hub.fetch(place, SMALL_FILES) if hub.is_name(place) else place)
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._folder = Folder(hub.fetch(path, SMALL_FILES) if hub.is_name(path) else path)
         if not (self._folder.local and self._folder.has("config.json")):
             raise UserError(
-                f"{place} is no model: it has neither a run's config.yaml nor, on this machine, a "
+                f"{path} is no model: it has neither a run's config.yaml nor, on this machine, a "
                 "config.json. Check the path."
             )
         self.config = self._json("config.json")
         if (kind := str(self.config.get("model_type"))) not in FAMILIES:
             raise UserError(
-                f"{place} is a model of type {kind}, which transformer-jax does not support. "
+                f"{path} is a model of type {kind}, which transformer-jax does not support. "
                 f"It has {', '.join(sorted(FAMILIES))}."
             )
         self.family = FAMILIES[kind]
-        self.task = self._own_task()
+        self.task = self._default_task()
         self._model: dict[str, Any] = self.family.settings(self.config) | {"family": kind}
         self._model |= self.family.more_settings(self._json)
 
@@ -60,28 +58,33 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise UserError(f"{self._folder / name} is not valid JSON: {error}") from None
 
-    def _own_task(self) -> str:
+    def _default_task(self) -> str:
+        """The task of the class that saved the checkpoint."""
         classes = self.family.architectures
         named = (self.config.get("architectures") or [[*classes.values()][-1]])[0]
         named = named.replace("ForPreTraining", "ForMaskedLM").replace("WithLMHeadModel", "Model")
         tasks = [task for task, name in classes.items() if name == named]
         if not tasks and named.lower() != f"{self.family.name}model":
-            known = ", ".join(dict.fromkeys(classes.values()))
-            raise UserError(f"{self.path} is a {named}, and transformer-jax supports {known}.")
+            supported = ", ".join(dict.fromkeys(classes.values()))
+            raise UserError(f"{self.path} is a {named}, and transformer-jax supports {supported}.")
         if self.config.get("problem_type") == "multi_label_classification":
             raise self.family.unsupported("problem_type", self.config["problem_type"])
-        return "embedding" if self._folder.has("modules.json") else (tasks or [*classes])[0]
+        if self._folder.has(sentence_models.MODULES):  # sentence-transformers uses the body alone.
+            tasks = list(filter(self.family.is_headless, classes))
+            if not tasks:
+                raise self.family.unsupported(sentence_models.MODULES, "a sentence model's")
+        return (tasks or [*classes])[0]
 
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of our config that the checkpoint decides."""
         model: dict[str, Any] = self._model | {"tie_embeddings": self._tied()}
         model |= self.family.stored_settings(self.tensors.names, self.tensors.read)
-        if task == "embedding":
+        if self.family.is_headless(task):
             model |= sentence_models.read(self._folder, model["context"])
         sections = {"model": model, "decode": {}, "data": {}, "precision": self.tensors.precision}
-        if self.task in WRITERS:
-            special = (self.config.get("task_specific_params") or {}).get("summarization", {})
-            extra = special if task == "summarisation" and task != self.task else {}
+        if self.family.generates:
+            by_task = self.config.get("task_specific_params") or {}
+            extra = by_task.get(self.family.task_parameters.get(task), {})
             sections["decode"] = generation.decode_settings(self._generation | extra)
             sections["data"] = {"prefix": ((self.config | extra).get("prefix") or "").strip()}
         return sections
@@ -110,10 +113,10 @@ class Checkpoint:
         facts = self.family.facts(self._json) | {holdout.VERSION_FACT: holdout.VERSION}
         if self.tokenizer:
             facts["opens"] = bool(self.tokenizer.frame.before)
-        if HEADS.get(self.task) in ("classes", "tags", "objects"):
+        if (head := self.family.head(self.task)) in ("classes", "tags", "objects"):
             count = self.config.get("num_labels", 2)
             names = self.config.get("id2label") or {i: f"LABEL_{i}" for i in range(count)}
-            facts[HEADS[self.task]] = [str(names[key]) for key in sorted(names, key=int)]
+            facts[head] = [str(names[key]) for key in sorted(names, key=int)]
         return facts
 
     @functools.cached_property
@@ -140,63 +143,61 @@ class Checkpoint:
         return next((name for name in names if name in self.tensors.names), None)
 
     def weights(
-        self, shapes: Mapping[str, jax.ShapeDtypeStruct], new_head: bool
+        self, shapes: Mapping[str, jax.ShapeDtypeStruct], roles: Roles, new_head: bool
     ) -> Iterator[tuple[str, jax.Array]]:
-        """Each tensor goes straight to its devices. With `new_head`, a head may be left out."""
+        """Reads each weight straight onto its devices. With `new_head`, a head may be missing."""
         links = {name: self._link(name) for name in shapes}
         self._check_unexpected([link for link in links.values() if link])
+        saved_head = f"{HEAD_PREFIX}{self.family.head(self.task)}."
         for name, shape in shapes.items():
-            link, stored = links[name], self._find(name)
+            link, stored, role = links[name], self._find(name), roles[name]
             # A tagger's and a classifier's last layers have one name, and must not be confused.
-            if name.endswith((".labels.kernel", ".labels.bias")) and HEADS.get(
-                self.task
-            ) not in name.split("."):
+            if Role.LABELS in role and not name.startswith(saved_head):
                 stored = None
             if link and stored:
                 value = link.ours(self.tensors.read(stored))
             elif link and link.optional:
                 value = np.zeros(shape.shape)
-            elif new_head and name.startswith("head."):
+            elif new_head and Role.HEAD in role:
                 continue
             else:
-                raise self._missing(name, link)
-            if name.endswith("stem.positions.table"):
+                raise self._missing(role, link)
+            if Role.POSITION_TABLE in role:
                 value = value[: shape.shape[0]]  # A shorter model.context keeps the first.
             if value.shape != shape.shape:
                 raise UserError(
                     f"The tensor {stored} of {self.path} has the shape {value.shape}, where "
                     f"{shape.shape} is needed. Check its config.json, and model.context."
                 )
-            yield name, _placed(value, shape)
+            yield name, _to_devices(value, shape)
 
-    def _missing(self, name: str, link: Link | None) -> UserError:
+    def _missing(self, role: Role, link: Link | None) -> UserError:
         if link is None:
             tasks = self.family.architectures
             return UserError(
                 f"A {self.family.name} model cannot do this task. {suggest('', tasks)}"
             )
-        advice = (
-            "Fine-tune it for this task first." if name.startswith("head.") else "Fetch it again."
-        )
+        advice = "Fine-tune it for this task first." if Role.HEAD in role else "Fetch it again."
         return UserError(f"{self.path} lacks the tensor {link.names[0].lstrip('~')}. {advice}")
 
     def _check_unexpected(self, links: list[Link]) -> None:
-        known = {name for link in links for name in link.names}
+        """Refuses a tensor that the model would not use, unless it belongs to another head."""
+        expected = {name for link in links for name in link.names}
         for ours, theirs in self.family.modules.items():
-            if ours.startswith(("head.", "output")):
-                known |= {
+            if ours.startswith((HEAD_PREFIX, "output")):
+                expected |= {
                     f"{name}.{leaf}" for name in theirs.split("|") for leaf in LEAVES.values()
                 }
-        known = {name.removeprefix("~") for name in known}
+        expected = {name.removeprefix("~") for name in expected}
         for name in self.tensors.names:
-            if name not in known and not re.fullmatch(self.family.ignored, name):
+            if name not in expected and not re.fullmatch(self.family.ignored, name):
                 raise UserError(
                     f"{self.path} has a tensor, {name}, for which its config.json has no place. "
                     "Check that the config belongs to these weights."
                 )
 
 
-def _placed(value: np.ndarray, shape: jax.ShapeDtypeStruct) -> jax.Array:
+def _to_devices(value: np.ndarray, shape: jax.ShapeDtypeStruct) -> jax.Array:
     def part(index: Any) -> np.ndarray:
         return np.ascontiguousarray(value[index], shape.dtype)
 

@@ -21,7 +21,7 @@ LAYERS = {
 
 
 def _resnet(width: int) -> dict[str, Any]:
-    """transformers' config for our ResNet, but for its depths."""
+    """transformers' config for our ResNet, without its depths."""
     sizes = {"embedding_size": width, "hidden_sizes": [4 * width * 2**n for n in range(4)]}
     strides = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
     return sizes | strides | {"layer_type": "bottleneck", "hidden_act": "relu"}
@@ -30,15 +30,15 @@ def _resnet(width: int) -> dict[str, Any]:
 def _backbone() -> dict[str, str]:
     layers = {"first": ("embedder.embedder", "conv1", "bn1")} | {
         f"stages.{n}.#.{ours}": (
-            f"encoder.stages.{n}.layers.#.{own}",
+            f"encoder.stages.{n}.layers.#.{theirs}",
             *(f"layer{n + 1}.#.{name}" for name in timms),
         )
         for n in range(4)
-        for ours, (own, *timms) in LAYERS.items()
+        for ours, (theirs, *timms) in LAYERS.items()
     }
     return {
-        f"backbone.{ours}.{part}": f"{BACKBONE}.{own}.{name}|{BACKBONE}.{timm}"
-        for ours, (own, *timms) in layers.items()
+        f"backbone.{ours}.{part}": f"{BACKBONE}.{theirs}.{name}|{BACKBONE}.{timm}"
+        for ours, (theirs, *timms) in layers.items()
         for part, name, timm in zip(
             ("filter", "norm"), ("convolution", "normalization"), timms, strict=True
         )
@@ -85,8 +85,8 @@ class Detr(TwoStacks):
         return super().settings(config) | {"resnet": depths, "resnet_width": width}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        own = {"model_type": "resnet", "depths": model.resnet, "out_features": ["stage4"]}
-        inner = _resnet(model.resnet_width) | own
+        backbone = {"model_type": "resnet", "depths": model.resnet, "out_features": ["stage4"]}
+        inner = _resnet(model.resnet_width) | backbone
         return super().config(model) | {"backbone_config": inner, "use_timm_backbone": False}
 
     def more_settings(self, read: Callable[[str], Json]) -> dict[str, Any]:

@@ -66,8 +66,8 @@ class Esm(Family):
         return {name: np.array(model.rotary_rates, np.float32)} if model.rotary_rates else {}
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        own = {
+        masking = {
             "token_dropout": model.blanked_token is not None,
             "mask_token_id": model.blanked_token,
         }
-        return super().config(model) | own | {"position_embedding_type": "rotary"}
+        return super().config(model) | masking | {"position_embedding_type": "rotary"}

@@ -16,45 +16,17 @@ from transformer_jax.data.tokenizers.tokenizer import USUAL_NAMES, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.blueprint import Weights
+from transformer_jax.models.catalog import ModelClass
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, sentence_models, tensors
-from transformer_jax.pretrained.checkpoint import WRITERS
 from transformer_jax.pretrained.family import FAMILIES, Family, Json
 from transformer_jax.utils.storage import TEMPORARY, writing
 
-NO_MATTER = (
-    *("pretrained", "family", "lora_rank", "zero_outputs", "dropout", "attention_dropout"),
-    *("pooling", "unit_embeddings", "max_context", "train_length"),
-    *("alignment", "global_tokens", "compression"),  # What uses these is in the way.
-    "tie_embeddings",  # Any family can store an output layer of its own.
-)
 
-
-def _effective(model: ModelConfig, task: str) -> dict[str, Any]:
-    """The settings that decide what the model computes, with their defaults filled in."""
-    settings = {key: value for key, value in model if key not in NO_MATTER}
-    settings |= {
-        "kv_heads": model.num_kv_heads,
-        "head_size": model.head_dim,
-        "feed_forward": model.feed_forward_width,
-    }
-    settings["decoder_layers"] = (
-        (model.decoder_layers or model.layers) if task in (*WRITERS[1:], "detection") else 0
-    )
-    settings["pooler"] = model.pooler if task == "classification" else None
-    unused = [kind for kind in ("rotary", "relative") if kind not in model.positions]
-    unused += ["layers"] if model.stages else ["window"]
-    if task == "image-classification":
-        settings["pooling"] = None if model.stages else model.pooling
-        unused += ["context", "scale_embeddings", "vocabulary"]
-    elif task == "detection":
-        unused += ["image_size"]
-    return {key: value for key, value in settings.items() if not key.startswith(tuple(unused))}
-
-
-def find_family(model: ModelConfig, task: str) -> Family:
-    """The family that gives the same settings back after a round trip through its config."""
-    own, obstacles = _effective(model, task), {}
+def find_family(model: ModelConfig, task: str, model_class: ModelClass | None) -> Family:
+    """The family that gives the model's architecture back after a round trip through its config."""
+    architecture = model_class.settings(model).architecture if model_class else dict(model).keys()
+    ours, obstacles = model.resolved(), {}
     for name in sorted(FAMILIES, key=lambda name: name != model.family):
         family = FAMILIES[name]
         if task not in family.architectures:
@@ -62,11 +34,12 @@ def find_family(model: ModelConfig, task: str) -> Family:
         constants = family.constants(model)
         stored = family.stored_settings(constants, constants.__getitem__)
         nearest = ModelConfig.model_construct(**family.settings(family.config(model)), **stored)
-        theirs = _effective(nearest, task)
+        has_pooler = family.head(task) == "classes" and "head.classes.pool" in family.modules
+        compared = {*architecture, "pooler"} if has_pooler else architecture
         obstacles[name] = [
-            f"model.{key}={value} ({name} has {theirs[key]})"
-            for key, value in own.items()
-            if theirs.get(key, value) != value
+            f"model.{key}={ours[key]} ({name} has {value})"
+            for key, value in nearest.resolved().items()
+            if key in compared and value != ours[key]
         ]
         if not obstacles[name]:
             return family
@@ -81,6 +54,7 @@ def find_family(model: ModelConfig, task: str) -> Family:
 
 def export(
     out: Path,
+    family: Family,
     task: str,
     model: ModelConfig,
     decode: DecodeConfig,
@@ -90,8 +64,8 @@ def export(
     facts: Json,
     prefix: str = "",
 ) -> None:
-    """The folder appears whole or not at all."""
-    family, dtype = find_family(model, task), next(x.dtype for x in weights.values() if x.ndim > 1)
+    """Writes the folder `out`, which appears whole or not at all."""
+    dtype = next(x.dtype for x in weights.values() if x.ndim > 1)
     config = {"pad_token_id": tokenizer and tokenizer.role("pad_token")} | family.config(model)
     config |= {"architectures": [family.architectures[task]], "dtype": dtype.name}
     if model.tie_embeddings and not config.get("tie_word_embeddings", True):
@@ -104,9 +78,9 @@ def export(
     files = {"config.json": config, **family.files(model, facts)}
     if tokenizer:
         files["tokenizer_config.json"] = _tokenizer_config(tokenizer, model)
-    if tokenizer and task in WRITERS:
+    if tokenizer and family.generates:
         ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
-        ids |= {} if task == "language-model" else {"decoder_start_token_id": tokenizer.start}
+        ids |= {"decoder_start_token_id": tokenizer.start} if family.has_stack("encoder") else {}
         config |= ids | {"forced_eos_token_id": None}
         config |= {"prefix": f"{prefix} "} if prefix else {}
         # Text that spells a special token stayed text in training. A template's must not.
@@ -116,7 +90,7 @@ def export(
         files["generation_config.json"] = files.get("generation_config.json", {}) | (
             ids | {"pad_token_id": padding} | generation.generation_config(decode)
         )
-    if task == "embedding":
+    if family.is_headless(task):
         files |= sentence_models.files(model)
 
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}{TEMPORARY}")
@@ -127,7 +101,7 @@ def export(
                 (partial / name).write_text(json.dumps(content, indent=1), "utf-8")
             if tokenizer:
                 (partial / "tokenizer.json").write_text(tokenizer.description, "utf-8")
-            base = "" if task == "embedding" else family.base
+            base = "" if family.is_headless(task) else family.base
             tensors.write(partial, _their_tensors(family, model, weights, base, dtype))
             os.replace(partial, out)
         finally:
@@ -147,8 +121,8 @@ def _their_tensors(
         for theirs in link.names[:1] if tied else link.names:
             parts[theirs.replace("~", base)].append((link.third or 0, name, link))
     for theirs, found in parts.items():
-        pieces = [link.theirs(np.asarray(weights[name])) for _, name, link in sorted(found)]
-        yield theirs, np.concatenate(pieces, axis=-1).astype(dtype)
+        arrays = [link.theirs(np.asarray(weights[name])) for _, name, link in sorted(found)]
+        yield theirs, np.concatenate(arrays, axis=-1).astype(dtype)
 
 
 def _tokenizer_config(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, Any]:

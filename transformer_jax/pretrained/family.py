@@ -23,6 +23,14 @@ ACTIVATIONS = {
 }
 LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
 LEAVES |= {"mean": "running_mean", "variance": "running_var"}
+HEADS = {
+    "ForSequenceClassification": "classes",
+    "ForImageClassification": "classes",
+    "ForTokenClassification": "tags",
+    "ForQuestionAnswering": "spans",
+    "ForObjectDetection": "objects",
+}
+"""Our name for the head of each of transformers' classes, by the end of the class's name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +40,19 @@ class Link:
     names: tuple[str, ...]
     """A checkpoint may use any of them. An export uses the first."""
     kernel: bool = False
-    """Of a convolution, their first two axes, outputs and inputs, are our last two reversed."""
+    """A convolution's is [outputs, inputs, *size] there, and [*size, inputs, outputs] here."""
     transposed: bool = False
     third: int | None = None
-    """Its place in a fused tensor of queries, keys and values."""
+    """Its index in a fused tensor of queries, keys and values."""
     unused_rows: int = 0
+    """Leading rows of the checkpoint's tensor that we drop."""
     spare_axes: int = 0
-    """Leading axes of size 1 that only they have."""
+    """Leading axes of size 1 that only the checkpoint's tensor has."""
     optional: bool = False
     """A constant that is all zeros in a checkpoint that leaves it out."""
 
     def ours(self, tensor: np.ndarray) -> np.ndarray:
+        """Converts a checkpoint's tensor to our layout."""
         if self.third is not None:
             tensor = np.array_split(tensor, 3, axis=-1)[self.third]
         tensor = tensor.reshape(tensor.shape[self.spare_axes :])[self.unused_rows :]
@@ -51,7 +61,7 @@ class Link:
         return tensor.T if self.transposed else tensor
 
     def theirs(self, weight: np.ndarray) -> np.ndarray:
-        """Thirds are joined by the caller."""
+        """Converts our weight to the checkpoint's layout. The caller joins fused tensors."""
         if self.unused_rows:
             weight = np.pad(weight, ((self.unused_rows, 0), (0, 0)))
         if self.kernel and weight.ndim > 2:
@@ -60,11 +70,14 @@ class Link:
 
 
 class Family:
-    """A subclass with a `name`, which is the config's `model_type`, registers itself."""
+    """The tables that map a published architecture to our settings and weights, and back.
+
+    A subclass registers itself under its `name`, which is the `model_type` in `config.json`.
+    """
 
     name: ClassVar[str]
     base: ClassVar[str]
-    """What the names of the body's tensors start with, where there is a head. `~` stands for it."""
+    """The prefix of the body's tensors in a checkpoint with a head. In the tables it is `~`."""
     architectures: ClassVar[dict[str, str]]
     """transformers' class for each task."""
     fixed: ClassVar[dict[str, Any]]
@@ -74,18 +87,38 @@ class Family:
     only: ClassVar[dict[str, Any]] = {}
     """Keys of `config.json` of which we support one value."""
     modules: ClassVar[dict[str, str]]
-    """Their name for each of our modules. `#` is a layer's number, and `|` parts alternatives."""
+    """Their name for each of our modules. `#` is a layer's number, and `|` separates aliases."""
     ignored: ClassVar[str] = "(?!)"
-    """Tensors that transformers does not use for our tasks either."""
+    """A pattern for tensors that transformers does not use for our tasks either."""
     unused_positions: ClassVar[int] = 0
+    """Rows at the start of the position table that no token uses."""
     reads_text: ClassVar[bool] = True
-    """Otherwise it has no tokenizer."""
+    """Whether its checkpoints have a tokenizer."""
     own_generation: ClassVar[tuple[str, ...]] = ()
-    """Generation settings that its task sees to."""
+    """Keys of `generation_config.json` that are not read, because the task handles them."""
+    task_parameters: ClassVar[dict[str, str]] = {}
+    """For a task, the entry of `task_specific_params` in `config.json` that has its settings."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             FAMILIES[cls.name] = cls()
+
+    @property
+    def generates(self) -> bool:
+        """Whether its models write text: they have token embeddings and a decoder."""
+        return "embedding" in self.modules and self.has_stack("decoder")
+
+    def has_stack(self, stack: str) -> bool:
+        return any(name.startswith(f"{stack}.") for name in self.modules)
+
+    def head(self, task: str) -> str | None:
+        """The head with labels that the task's class has, if any."""
+        name = self.architectures.get(task, "")
+        return next((head for suffix, head in HEADS.items() if name.endswith(suffix)), None)
+
+    def is_headless(self, task: str) -> bool:
+        """Whether the task's class is an encoder alone, such as `BertModel`."""
+        return self.architectures.get(task, "").endswith("Model") and not self.generates
 
     def settings(self, config: Json) -> dict[str, Any]:
         """Our model settings for a `config.json`."""
@@ -112,11 +145,11 @@ class Family:
         return {}
 
     def constants(self, model: ModelConfig) -> dict[str, np.ndarray]:
-        """Those tensors, by their names without `base`."""
+        """The tensors that `stored_settings` reads, by their names without `base`."""
         return {}
 
     def facts(self, read: Callable[[str], Json]) -> dict[str, Any]:
-        """What its task must know beside the settings and the labels."""
+        """What its task needs beside the settings and the labels, such as pixel statistics."""
         return {}
 
     def files(self, model: ModelConfig, facts: Json) -> dict[str, Any]:
@@ -125,18 +158,14 @@ class Family:
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
         """The `config.json` nearest to our settings."""
-        values = dict(model) | {
-            "kv_heads": model.num_kv_heads,
-            "head_size": model.head_dim,
-            "feed_forward": model.feed_forward_width,
-            "decoder_layers": model.decoder_layers or model.layers,
+        values = model.resolved() | {
             "context": model.context + self.unused_positions,
             "activation": next(k for k, ours in ACTIVATIONS.items() if ours == model.activation),
         }
         return {"model_type": self.name} | {key: values[s] for s, (key, _) in self.keys.items()}
 
     def link(self, weight: str, model: ModelConfig) -> Link | None:
-        """None if this family has no such weight."""
+        """Where a weight is in a checkpoint, or None if this family has no such weight."""
         module, _, leaf = weight.rpartition(".")
         layers = re.findall(r"\d+", module)
         general = re.sub(r"\d+", "#", module)

@@ -32,32 +32,36 @@ UNSUPPORTED = {
     **dict.fromkeys(("forced_decoder_ids", "dola_layers")),
     "exponential_decay_length_penalty": None,
 }
-"""With the value at which each does nothing."""
+"""Settings that we do not implement, each with the value at which it does nothing."""
 
 
 def decode_settings(config: Json) -> dict[str, Any]:
-    given = {key: value for key, value in config.items() if value not in (None, [])}
-    wrong = [key for key, idle in UNSUPPORTED.items() if given.get(key, idle) != idle]
-    if given.get("do_sample") and given.get("num_beams", 1) > 1:
-        wrong.append("do_sample with num_beams")
-    if wrong:
+    values = {key: value for key, value in config.items() if value not in (None, [])}
+    unsupported = [
+        key for key, neutral in UNSUPPORTED.items() if values.get(key, neutral) != neutral
+    ]
+    if values.get("do_sample") and values.get("num_beams", 1) > 1:
+        unsupported.append("do_sample with num_beams")
+    if unsupported:
         raise UserError(
-            f"This model's generation settings use {wrong[0]}, which transformer-jax does not "
-            "support. Remove it from generation_config.json in a copy of the model's folder."
+            f"This model's generation settings use {unsupported[0]}, which transformer-jax does "
+            "not support. Remove it from generation_config.json in a copy of the model's folder."
         )
     settings = {"early_stopping": False, "banned_tokens": ()}
-    settings |= {ours: given[key] for ours, key in KEYS.items() if key in given}
+    settings |= {ours: values[key] for ours, key in KEYS.items() if key in values}
     if "max_new_tokens" in settings:
         settings.pop("max_length", None)
-    if given.get("do_sample"):
-        settings |= {key: given.get(key, default) for key, default in SAMPLING.items()}
+    if values.get("do_sample"):
+        settings |= {key: values.get(key, default) for key, default in SAMPLING.items()}
     return settings
 
 
 def generation_config(decode: DecodeConfig) -> dict[str, Any]:
-    usual = DecodeConfig(early_stopping=False)
+    defaults = DecodeConfig(early_stopping=False)
     config = {
-        key: v for ours, key in KEYS.items() if (v := getattr(decode, ours)) != getattr(usual, ours)
+        key: v
+        for ours, key in KEYS.items()
+        if (v := getattr(decode, ours)) != getattr(defaults, ours)
     }
     if decode.beams == 1:
         config = {k: v for k, v in config.items() if k not in ("early_stopping", "length_penalty")}

@@ -17,12 +17,12 @@ def pixel_facts(family: Family, config: Json) -> dict[str, Any]:
     for key, value in ONLY.items():
         if config.get(key) not in (value, None):
             raise family.unsupported(key, config[key])
-    own = {"mean": config["image_mean"], "deviation": config["image_std"]}
-    return {"pixels": own | {"filter": config.get("resample", 2)}}
+    values = {"mean": config["image_mean"], "deviation": config["image_std"]}
+    return {"pixels": values | {"filter": config.get("resample", 2)}}
 
 
 def square_facts(family: Family, read: Callable[[str], Json]) -> dict[str, Any]:
-    """For a model that takes pictures of one size."""
+    """`pixel_facts` for a model that takes square pictures of one size."""
     side, size = read("config.json").get("image_size", 224), read(FILE).get("size")
     if size not in (None, side, {"height": side, "width": side}):
         raise family.unsupported("size", size)
@@ -31,9 +31,9 @@ def square_facts(family: Family, read: Callable[[str], Json]) -> dict[str, Any]:
 
 def files(processor: str, size: Json, facts: Json) -> dict[str, Any]:
     pixels = facts["pixels"]
-    own = {
+    values = {
         "image_mean": pixels["mean"],
         "image_std": pixels["deviation"],
         "resample": pixels["filter"],
     }
-    return {FILE: {"image_processor_type": processor, "size": size, **own}}
+    return {FILE: {"image_processor_type": processor, "size": size, **values}}

@@ -15,7 +15,7 @@ MODES = {"mean": "pooling_mode_mean_tokens", "first": "pooling_mode_cls_token"}
 
 
 def read(folder: Folder, context: int) -> dict[str, Any]:
-    """Our model settings. A plain encoder has none of these files."""
+    """The model settings that these files give. A plain encoder has none of them."""
     if not folder.has(MODULES):
         return {}
     steps = [module["type"].rpartition(".")[2] for module in folder.read_json(MODULES)]
@@ -23,12 +23,12 @@ def read(folder: Folder, context: int) -> dict[str, Any]:
     modes = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
     if named := pooling.get("pooling_mode"):
         modes = [MODES.get({"cls": "first"}.get(named, named), named)]
-    wrong = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
-    wrong += [] if len(modes) == 1 and modes[0] in MODES.values() else modes or ["no pooling"]
-    wrong += ["do_lower_case"] if limits.get("do_lower_case") else []
-    if wrong:
+    unsupported = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
+    unsupported += [] if len(modes) == 1 and modes[0] in MODES.values() else modes or ["no pooling"]
+    unsupported += ["do_lower_case"] if limits.get("do_lower_case") else []
+    if unsupported:
         raise UserError(
-            f"This sentence model uses {' and '.join(wrong)}, which transformer-jax does not "
+            f"This sentence model uses {' and '.join(unsupported)}, which transformer-jax does not "
             "support. Choose one that pools by the mean or the first token."
         )
     return {

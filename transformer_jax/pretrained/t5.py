@@ -43,6 +43,7 @@ class T5(Family):
         "tie_embeddings": ("tie_word_embeddings", True),
         "dropout": ("dropout_rate", 0.1),
     }
+    task_parameters = {"summarisation": "summarization"}
     modules = {
         "embedding": "shared|encoder.embed_tokens|decoder.embed_tokens",
         **_stack("encoder", 1),

@@ -33,7 +33,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 class Tensors:
-    """Names lose the prefix `base`, which checkpoints have only if they have a head."""
+    """A checkpoint's tensors, by their names without the prefix `base`."""
 
     def __init__(self, folder: Path, name: str, base: str) -> None:
         if not (paths := files_in(folder)):
@@ -42,23 +42,23 @@ class Tensors:
                 "never read, because that can run code. Convert them: load the model in "
                 "transformers, and call save_pretrained."
             )
-        self._places: dict[str, tuple[Path, str]] = {}
-        kinds: Counter[str] = Counter()
+        self._locations: dict[str, tuple[Path, str]] = {}
+        dtypes: Counter[str] = Counter()
         for path in paths:
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     modern = key.replace("Norm.gamma", "Norm.weight").replace(
                         "Norm.beta", "Norm.bias"
                     )
-                    self._places[modern.removeprefix(base)] = path, key
-                    kinds[file.get_slice(key).get_dtype()] += (
+                    self._locations[modern.removeprefix(base)] = path, key
+                    dtypes[file.get_slice(key).get_dtype()] += (
                         len(file.get_slice(key).get_shape()) > 1
                     )
-        self.precision = PRECISIONS.get(max(kinds, key=kinds.__getitem__, default=""), "float32")
-        self.names = self._places.keys()
+        self.precision = PRECISIONS.get(max(dtypes, key=dtypes.__getitem__, default=""), "float32")
+        self.names = self._locations.keys()
 
     def read(self, name: str) -> np.ndarray:
-        path, key = self._places[name]
+        path, key = self._locations[name]
         with _opened(path) as file:  # Opened anew, so that pages once read are let go.
             return np.asarray(file.get_tensor(key))
 
@@ -75,25 +75,25 @@ def _opened(path: Path) -> Iterator[Any]:
 def write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int = FILE_BYTES) -> None:
     """One file, or past the limit, several and an index. Only one file's tensors are in memory."""
     parts: list[list[str]] = []
-    waiting: dict[str, np.ndarray] = {}
+    pending: dict[str, np.ndarray] = {}
     total = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(waiting, folder / f"{len(parts)}.part", {"format": "pt"})
-        parts.append(list(waiting))
-        waiting.clear()
+        safetensors.numpy.save_file(pending, folder / f"{len(parts)}.part", {"format": "pt"})
+        parts.append(list(pending))
+        pending.clear()
 
     for name, tensor in tensors:
-        if waiting and sum(x.nbytes for x in waiting.values()) + tensor.nbytes > limit:
+        if pending and sum(x.nbytes for x in pending.values()) + tensor.nbytes > limit:
             flush()
-        waiting[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
+        pending[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
     flush()
     count = len(parts)
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(parts):
         file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
         (folder / f"{number}.part").rename(folder / file)
-        places |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(names, file)
     if count > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=1))

@@ -17,6 +17,7 @@ from transformer_jax.data.pipeline.batches import stream
 from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.errors import UserError, redact
 from transformer_jax.layers.dropout import Key
+from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
 from transformer_jax.runs.fitting import make_trainer
 from transformer_jax.tasks.base import Batch, Loss, TaskAssets, find_task
@@ -27,6 +28,7 @@ from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.saver import Saver
 from transformer_jax.training.step import Trainer
 from transformer_jax.utils import logs
+from transformer_jax.utils.flax import nnx
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
@@ -42,15 +44,15 @@ class Experiment:
     """A config with its data, as `prepare` returns it."""
 
     def __init__(self, config: Config, resumed: TaskAssets | None = None) -> None:
-        """`resumed` is from the run that goes on, which needs its `model.pretrained` no more."""
-        self._origin, known = None, resumed
+        """`resumed` has the assets of a run being resumed, whose `model.pretrained` is not read."""
+        self._origin, assets = None, resumed
         if config.model.pretrained and not resumed:
             self._origin = open_origin(config.model.pretrained, config.task)
             # A new run takes today's rules for data, whichever its starting model had.
             facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
-            known = TaskAssets(self._origin.tokenizer, facts)
+            assets = TaskAssets(self._origin.tokenizer, facts)
         prepare = find_task(config.task).prepare
-        self.task, self.data = prepare(config, config.train.batch, config.train.seed, known)
+        self.task, self.data = prepare(config, config.train.batch, config.train.seed, assets)
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.
         self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
         self.tokenizer = self.task.assets.tokenizer
@@ -61,16 +63,14 @@ class Experiment:
         return make_trainer(self.config, self.task, self.steps, mesh, compute)
 
     def pretrained_weights(self, trainer: Trainer) -> Weights:
-        """All but LoRA's, and a head's that the model lacks or has for other labels."""
+        """The weights of `model.pretrained`. LoRA, a missing head and new labels start afresh."""
         if self._origin is None:
             return {}
         same_labels = not self.task.labels or self.task.labels in self._origin.facts.values()
-        shapes = {
-            name: shape
-            for name, shape in trainer.blueprint.sharded_shapes(trainer.mesh).items()
-            if ".lora_" not in name and (same_labels or ".labels." not in name)
-        }
-        return dict(self._origin.weights(shapes, new_head=True))
+        roles, new = trainer.blueprint.roles, Role.LORA if same_labels else Role.LORA | Role.LABELS
+        shapes = trainer.blueprint.sharded_shapes(trainer.mesh)
+        shapes = {name: shape for name, shape in shapes.items() if not roles[name] & new}
+        return dict(self._origin.weights(shapes, roles, new_head=True))
 
     def model(self, mesh: Mesh | None = None) -> Any:
         """The model that the trainer would start from: on one device, or sharded on a mesh."""
@@ -79,23 +79,23 @@ class Experiment:
         return trainer.blueprint.merge(weights if mesh else jax.device_put(jax.device_get(weights)))
 
     def optimizer(self) -> optax.GradientTransformation:
-        """For a whole model. It leaves frozen weights as they are."""
+        """The trainer's Optax optimizer, for the whole model. Frozen weights get no updates."""
         trainer = self.trainer(sharding.make_mesh())
         frozen = {name: name not in trainer.trained for name in trainer.blueprint.shapes}
         mask = trainer.blueprint.merge(frozen)
         return optax.selective_transform(trainer.optimizer, freeze_mask=mask)
 
     def batches(self, multiple: int = 1) -> Iterator[Arrays]:
-        """The trainer's batches, with rows of padding up to a multiple, such as of the devices."""
+        """The trainer's batches in order, each padded to a multiple of `multiple` rows."""
         batches = self.data.batches
         return stream(batches, 0, self.steps, lambda rows: np.arange(rows + -rows % multiple))
 
-    def loss(self, model: Any, batch: Batch, dropout_key: Key = None) -> Loss:
-        """Summed over a batch. With a key, the model trains."""
+    def loss(self, model: nnx.Module, batch: Batch, dropout_key: Key = None) -> Loss:
+        """The loss summed over a batch, with its weight. Dropout is on if there is a key."""
         return self.task.loss(model, batch, dropout_key, self.config.train.label_smoothing)
 
     @logs.root_logger_preserved()
-    def save(self, model: Any, out: str | os.PathLike[str]) -> None:
+    def save(self, model: nnx.Module, out: str | os.PathLike[str]) -> None:
         """Writes a model's weights into a new folder that `load` opens.
 
         `load` builds the model from the config, so one with other weights or shapes is refused.
@@ -119,10 +119,10 @@ class Experiment:
         compute = self.config.how_to_compute(training=True)
         built = Blueprint(functools.partial(self.task.build, compute=compute)).shapes
         for name in sorted({*weights, *built}):
-            own, expected = (x[name].shape if name in x else "absent" for x in (weights, built))
-            if own != expected:
+            actual, expected = (x[name].shape if name in x else "absent" for x in (weights, built))
+            if actual != expected:
                 raise UserError(
-                    f"This model could not be loaded again: {name} is {own} in it, and {expected} "
-                    "in the model that the config describes. Make the change through model.* "
-                    "settings, or a task of your own. After pmap, save one device's copy."
+                    f"This model could not be loaded again: {name} is {actual} in it, and "
+                    f"{expected} in the model that the config describes. Make the change through "
+                    "model.* settings, or a task of your own. After pmap, save one device's copy."
                 )

@@ -35,7 +35,7 @@ STATE_SHARE = 0.4
 HEADROOM = 0.95
 """The share of the memory that a step may plan to use, given the error of the formulas."""
 UNKNOWN_RATES = {"teraflops": 100, "bandwidth_gb": 1000, "link_gb": 50}
-"""They rank the choices for a device that is not in the table."""
+"""Typical rates, to rank the choices for a device that is not in the table."""
 
 
 def make_trainer(
@@ -110,7 +110,7 @@ class Fitter:
         return make_trainer(self.config.replace(train=train), self.task, steps, mesh, compute)
 
     def advice(self) -> str:
-        """The least change with which the step would fit."""
+        """A sentence that names the smallest change with which the step would fit."""
         automatic: dict[str, object] = {"train.accumulate": "auto", "compute.remat": "auto"}
         spread = automatic | {"mesh.fsdp": "auto", "mesh.data": None}
         trials = [(self.device_count, automatic)]
@@ -125,7 +125,7 @@ class Fitter:
         return "Lower model.context, model.width or model.layers, or raise mesh.tensor."
 
     @functools.cached_property
-    def _unplaced(self) -> Trainer:
+    def _abstract_trainer(self) -> Trainer:
         return make_trainer(
             self.config, self.task, 1, sharding.abstract_mesh(MeshConfig(), 1), self.compute
         )
@@ -135,7 +135,7 @@ class Fitter:
         @functools.cache
         def on(mesh_config: MeshConfig) -> Memory:
             mesh = sharding.abstract_mesh(mesh_config, self.device_count)
-            return memory.of_state(dataclasses.replace(self._unplaced, mesh=mesh))
+            return memory.of_state(dataclasses.replace(self._abstract_trainer, mesh=mesh))
 
         return on
 
@@ -173,7 +173,7 @@ class Fitter:
     def _seconds(
         self, mesh: sharding.AnyMesh, state: Memory, count: int, rows: int, remat: Remat
     ) -> float:
-        """Arithmetic, memory traffic and communication, of which none hides behind another."""
+        """A step's time, as the sum of its arithmetic, memory traffic and communication."""
         device: Device = self.compute.device
         device = device if device.teraflops else device._replace(**UNKNOWN_RATES)  # type: ignore[arg-type]
         tensor, fsdp, data = (mesh.shape[axis] for axis in ("tensor", "fsdp", "data"))
@@ -182,7 +182,7 @@ class Fitter:
         busy_rows = rows + 500 / self.work.tokens
         arithmetic = busy_rows * self.work.flops() * (1 + RECOMPUTED[remat]) / tensor
         activations = rows * dataclasses.replace(self.work, documents=0).activation_bytes(
-            self.compute_without_remat, tensor
+            dataclasses.replace(self.compute, remat=False), tensor
         )
         moved = count * (3 * activations + 2 * state.weights) + 2 * sum(state)
         sent = count * 2 * state.weights * (fsdp - 1) + 2 * state.gradients * (data > 1)
@@ -191,10 +191,6 @@ class Fitter:
             + moved / (0.85e9 * device.bandwidth_gb)
             + sent / (0.8e9 * device.link_gb)
         )
-
-    @property
-    def compute_without_remat(self) -> Compute:
-        return dataclasses.replace(self.compute, remat=False)
 
 
 def fitted_trainer(config: Config, task: Task, batches: Batches, steps: int) -> Trainer:
@@ -213,7 +209,7 @@ def fitted_trainer(config: Config, task: Task, batches: Batches, steps: int) -> 
             f"one has {capacity / 1e9:,.1f} GB. {fitter.advice()}"
         )
     trainer = fitter.trainer(fit, steps, sharding.make_mesh(fit.mesh))
-    if compute.attention != "auto":  # Tracing finds a kernel that cannot serve.
+    if compute.attention != "auto":  # Tracing raises early if the chosen kernel does not apply.
         jax.eval_shape(task.loss, trainer.blueprint.abstract, batch, np.zeros(2, "uint32"))
     log.info(
         "Training %s parameters for %s steps (%.3g passes) in %s on %d device(s): %s.",

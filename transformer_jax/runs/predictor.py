@@ -20,8 +20,9 @@ from transformer_jax.data.formats.sources import gather
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.layers.int8 import quantise
+from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.models.blueprint import Blueprint, weights_of
+from transformer_jax.models.catalog import model_class, refuse_ignored
 from transformer_jax.pretrained import export
 from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
@@ -43,12 +44,15 @@ ADJUSTABLE = (
 )
 """The settings that mean something for a model that is already trained."""
 LINES_AT_ONCE = 2048
-MOST_CHARACTERS = 10_000_000
-"""In one input, and about as many in the lines that are read at once."""
+MAX_CHARACTERS = 10_000_000
+"""The limit for one input, and roughly for the lines that are read at once."""
 
 
 class Predictor:
-    """Call it on an input or a list of inputs. `model` is the Flax module."""
+    """A trained model, as `load` returns it. `model` is the Flax module.
+
+    Call it on an input or a list of inputs, as in `tj.load("runs/en-de")("A dog.", beams=4)`.
+    """
 
     def __init__(self, config: Config, task: Task, origin: Origin) -> None:
         self.config, self.task, self.origin = config, task, origin
@@ -56,29 +60,40 @@ class Predictor:
         compute = config.how_to_compute(training=False)
         self._blueprint = Blueprint(functools.partial(task.build, compute=compute))
         shapes = self._shapes(compute.dtype)
-        small = config.precision == "int8"
-        memory.check_weights_fit(shapes, small)
-        weights = origin.weights(shapes, new_head=False)
-        self.model = self._blueprint.merge({n: quantise(n, x) if small else x for n, x in weights})
+        int8, roles = config.precision == "int8", self._blueprint.roles
+        memory.check_weights_fit(shapes, int8)
+        weights = {
+            # Waiting for each matrix frees its unquantised copy before the next is read.
+            name: jax.block_until_ready(Int8Matrix.of(x))
+            if int8 and roles[name].is_quantised
+            else x
+            for name, x in origin.weights(shapes, roles, new_head=False)
+        }
+        self.model = self._blueprint.merge(weights)
 
     def _shapes(self, matrix_type: Any) -> dict[str, jax.ShapeDtypeStruct]:
-        placed = self._blueprint.sharded_shapes(self.mesh)
-        return {n: x.update(dtype=matrix_type) if x.ndim > 1 else x for n, x in placed.items()}
+        shapes, roles = self._blueprint.sharded_shapes(self.mesh), self._blueprint.roles
+        return {
+            n: x.update(dtype=matrix_type) if roles[n].is_matrix else x for n, x in shapes.items()
+        }
 
     @classmethod
-    def open(cls, place: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
-        asked = {
+    def open(cls, path: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
+        requested = {
             key: value
             for key, value in flatten(overrides).items()
             if (key, value) != ("precision", "auto")
         }
-        origin = open_origin(place, asked.get("task"))
-        task = find_task(asked.get("task") or origin.task)
+        origin = open_origin(path, requested.get("task"))
+        task = find_task(requested.get("task") or origin.task)
         saved = Config().overridden(origin.settings(task.name) | {"task": task.name})
-        config = saved.overridden(asked)
-        for key, value in config.flat().items():
-            if key in asked and not key.startswith(ADJUSTABLE) and value != saved.flat()[key]:
+        config = saved.overridden(requested)
+        before = saved.flat()
+        changed = {k: v for k, v in config.flat().items() if k in requested and v != before[k]}
+        for key in changed:
+            if not key.startswith(ADJUSTABLE):
                 raise UserError(f"{key} cannot change once a model is trained. Leave it out.")
+        refuse_ignored(task.body, config.model, changed)
         if config.model.positions == "learned" and config.model.context > saved.model.context:
             raise UserError(
                 f"This model has learned {saved.model.context} positions, and knows nothing of "
@@ -88,7 +103,7 @@ class Predictor:
         facts = origin.facts
         if issubclass(task, Translation) and isinstance(origin, SavedRun) and not facts:
             facts = task.sentence_facts(_validation_pairs(origin, saved.data))
-            if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in asked:
+            if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in requested:
                 config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
         return cls(config, task(config, TaskAssets(origin.tokenizer, facts)), origin)
 
@@ -104,29 +119,29 @@ class Predictor:
         return self._results(numbered, decode)
 
     def _results(self, inputs: dict[int, Any], decode: DecodeConfig) -> list[Result]:
-        for number, given in inputs.items():
-            parts = given if isinstance(given, tuple) else (given,)
-            if sum(len(part) for part in parts if isinstance(part, str)) > MOST_CHARACTERS:
+        for number, item in inputs.items():
+            parts = item if isinstance(item, tuple) else (item,)
+            if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
                 raise UserError(
-                    f"Input {number + 1} has over {MOST_CHARACTERS:,} characters. Split it."
+                    f"Input {number + 1} has over {MAX_CHARACTERS:,} characters. Split it."
                 )
         results = self.task.predict(self.model, self.mesh, inputs, decode)
         return [
-            {"id": given.name, **result} if isinstance(given, fasta.Protein) else result
-            for given, result in zip(inputs.values(), results, strict=True)
+            {"id": item.name, **result} if isinstance(item, fasta.Protein) else result
+            for item, result in zip(inputs.values(), results, strict=True)
         ]
 
     def _listed(self, inputs: Any) -> list[Any]:
         if self.task.is_one(inputs):
             return [inputs]
-        is_place = isinstance(inputs, str | os.PathLike)
-        return list(self.task.inputs_at(os.fspath(inputs)) if is_place else inputs)
+        is_path = isinstance(inputs, str | os.PathLike)
+        return list(self.task.inputs_at(os.fspath(inputs)) if is_path else inputs)
 
-    def input_at(self, place: str) -> Any:
-        """A whole file as one input."""
-        found = list(self.task.inputs_at(place))
+    def input_at(self, path: str) -> Any:
+        """Reads a whole file as one input."""
+        found = list(self.task.inputs_at(path))
         if len(found) > 1 and (self.task.takes_files or isinstance(found[0], fasta.Protein)):
-            raise UserError(f"{place} holds {len(found)} inputs. Give one.")
+            raise UserError(f"{path} holds {len(found)} inputs. Give one.")
         return "\n".join(found)
 
     def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
@@ -135,9 +150,9 @@ class Predictor:
         self.task.stream(self.model, self.mesh, given, self.config.decode.updated(**options), write)
 
     def predict_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
-        """Each line with its result, or with None if it is blank, in flat memory."""
-        first, least = 0, MOST_CHARACTERS // LINES_AT_ONCE
-        for chunk in gather(lines, least * LINES_AT_ONCE, lambda line: max(len(line), least)):
+        """Each line with its result, or with None if it is blank, reading lines in chunks."""
+        first, min_cost = 0, MAX_CHARACTERS // LINES_AT_ONCE
+        for chunk in gather(lines, min_cost * LINES_AT_ONCE, lambda line: max(len(line), min_cost)):
             inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
             results = self._results(inputs, self.config.decode)
             answers = dict(zip(inputs, results, strict=True))
@@ -154,7 +169,7 @@ class Predictor:
         return results
 
     def attention(self, given: Any, **options: Any) -> AttentionMaps:
-        """The weights of every layer and head on one input."""
+        """The attention weights of every layer and head on one input."""
         decode = self.config.decode.updated(**options)
         return AttentionMaps(self.task.attention(self.model, self.mesh, given, decode))
 
@@ -176,9 +191,12 @@ class Predictor:
         # The matrices in memory may be rounded to the compute type, so they are read again.
         is_run = isinstance(self.origin, SavedRun)
         stored_type = "float32" if is_run else self.origin.settings(self.task.name)["precision"]
-        exact = dict(self.origin.weights(self._shapes(jnp.dtype(stored_type)), new_head=False))
+        shapes = self._shapes(jnp.dtype(stored_type))
+        exact = dict(self.origin.weights(shapes, self._blueprint.roles, new_head=False))
+        family = export.find_family(model, name, model_class(self.task.body, model))
         export.export(
             folder,
+            family,
             name,
             model,
             decode,
@@ -217,15 +235,15 @@ class Predictor:
 
 
 def _validation_pairs(run: SavedRun, data: DataConfig) -> list[Record]:
-    """Some pairs that show what a run was trained on, for one whose facts do not say.
+    """A sample of a run's validation pairs, for a run that does not record what it translates.
 
     Without any, it is taken for a translator of sentences, as most are.
     """
     if data.valid and "://" in data.valid:
         return []
-    spec, how = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
+    spec, reading = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
     try:
-        shards = sources.open_shards(spec, how, sources.PAIRS)
+        shards = sources.open_shards(spec, reading, sources.PAIRS)
         return list(itertools.islice(shards[0].records(), SAMPLE_PAIRS))
     except UserError:
         return []

@@ -39,7 +39,7 @@ def rows_of(batch: Batch) -> int:
 
 
 def of_state(trainer: Trainer) -> Memory:
-    """What does not depend on the batch."""
+    """The memory that does not depend on the batch."""
     state = trainer.abstract_state
     return Memory(
         bytes_on_a_device(state.weights),
@@ -50,7 +50,7 @@ def of_state(trainer: Trainer) -> Memory:
 
 
 def of_activations(work: Work, rows: int, compute: Compute, mesh: sharding.AnyMesh) -> int:
-    """For a microbatch with this many rows on each device."""
+    """The bytes of activations and logits, for a microbatch of `rows` rows on each device."""
     tensor, size = (
         sharding.shards(mesh, "hidden"),
         jax.numpy.dtype(compute.activation_dtype).itemsize,
@@ -61,7 +61,7 @@ def of_activations(work: Work, rows: int, compute: Compute, mesh: sharding.AnyMe
 
 
 def check_weights_fit(shapes: Any, int8: bool) -> None:
-    """For a model that is only run."""
+    """Refuses to load a model for inference if its weights do not fit the devices."""
     leaves = [x.update(dtype="int8") if int8 else x for x in jax.tree.leaves(shapes)]
     if (needed := bytes_on_a_device(leaves)) > (capacity := devices.running_memory()):
         raise UserError(

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -12,6 +13,8 @@ from jaxtyping import Array, Float
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import product
+from transformer_jax.layers.parameters import Role, Roles, role_of
+from transformer_jax.utils.flax import nnx
 from transformer_jax.utils.settings import NonNegative, Positive, Rate, Settings, Share, Whole
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -22,17 +25,17 @@ class OptimizerConfig(Settings):
     name: Literal["adamw", "muon"] = "adamw"
     """Muon takes the blocks' matrices, and leaves the other weights to AdamW."""
     learning_rate: Positive = 1e-3
-    """AdamW's highest rate."""
+    """AdamW's peak learning rate."""
     muon_ratio: Positive = 2.5
     """Muon's rate as a multiple of AdamW's."""
     momentum: Rate = 0.9
-    """Muon's, and AdamW's first beta."""
+    """Muon's momentum, and AdamW's first beta."""
     beta2: Rate = 0.98
     """AdamW's second beta."""
     epsilon: Positive = 1e-8
     """Added to AdamW's root of the second moment."""
     weight_decay: NonNegative = 0.0
-    """On matrices only, times their rate."""
+    """Decoupled weight decay, multiplied by the learning rate. Biases and norms have none."""
     clip: NonNegative = 1.0
     """The largest norm of the whole gradient. 0 does not clip."""
     schedule: Literal["trapezoid", "cosine", "inverse_sqrt", "constant"] = "trapezoid"
@@ -46,26 +49,31 @@ class OptimizerConfig(Settings):
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """AdamW's rate, given the number of steps already taken."""
+    """AdamW's learning rate, as a function of the number of steps already taken."""
     endless = config.schedule in ("inverse_sqrt", "constant")
     warmup = max(config.warmup if endless else min(config.warmup, steps // 10), 1)
     cooldown = max(round(config.cooldown * steps), 1)
     shapes: dict[str, optax.Schedule] = {
         "trapezoid": optax.linear_schedule(1, config.floor, cooldown, steps - cooldown),
         "cosine": optax.cosine_decay_schedule(1, steps, config.floor),
-        "inverse_sqrt": lambda taken: jnp.minimum(1, jnp.sqrt(warmup / (taken + 1))),
+        "inverse_sqrt": lambda step: jnp.minimum(1, jnp.sqrt(warmup / (step + 1))),
         "constant": optax.constant_schedule(1),
     }
     shape = shapes[config.schedule]
-    return lambda taken: config.learning_rate * jnp.minimum(1, (taken + 1) / warmup) * shape(taken)
+    return lambda step: config.learning_rate * jnp.minimum(1, (step + 1) / warmup) * shape(step)
 
 
 def make_optimizer(
-    config: OptimizerConfig, steps: int, compute: Compute = DEFAULT
+    config: OptimizerConfig, steps: int, compute: Compute = DEFAULT, roles: Roles | None = None
 ) -> optax.GradientTransformation:
-    """It takes a model, or its weights by name."""
+    """An optimizer for a model, or for its weights by dotted name.
+
+    `roles` decides which weights decay and which Muon takes. A weight that it lacks is treated as
+    one of a plain Flax module.
+    """
+    by_role = functools.partial(_map_roles, roles or {})
     decay = optax.add_decayed_weights(
-        config.weight_decay, mask=lambda weights: jax.tree.map(lambda x: x.ndim > 1, weights)
+        config.weight_decay, mask=functools.partial(by_role, lambda role: role.is_matrix)
     )
     direction = optax.chain(
         optax.scale_by_adam(config.momentum, config.beta2, config.epsilon), decay
@@ -77,7 +85,8 @@ def make_optimizer(
             decay,
             optax.scale(config.muon_ratio),
         )
-        direction = optax.partition({"adamw": direction, "muon": muon}, optimizer_of)
+        labels = functools.partial(by_role, lambda role: "muon" if role.uses_muon else "adamw")
+        direction = optax.partition({"adamw": direction, "muon": muon}, labels)
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
         direction,
@@ -85,26 +94,26 @@ def make_optimizer(
     )
 
 
-def optimizer_of(weights: Any) -> Any:
-    """Optax's own rule, by rank alone, would give Muon the embeddings too."""
+def _map_roles(roles: Roles, function: Callable[[Role], Any], weights: Any) -> Any:
+    """A tree like `weights`, with a function of each weight's role in place of its array."""
 
-    def label(path: Any, x: Array) -> str:
-        name = jax.tree_util.keystr(path)
-        return "muon" if x.ndim == 2 and "blocks" in name and "table" not in name else "adamw"
+    def visit(path: Any, leaf: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return jax.tree.map(lambda x: function(roles.get(name) or role_of(name, x.ndim)), leaf)
 
-    return jax.tree.map_with_path(label, weights)
+    return jax.tree.map_with_path(visit, weights, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
 def _orthogonalise(updates: Any, compute: Compute) -> Any:
-    """Muon's step for each matrix. Those of one shape go together, and are shared out whole."""
+    """Muon's update. Matrices of one shape are stacked, and each device takes whole matrices."""
     matrices, structure = jax.tree.flatten(updates)
-    alike = defaultdict(list)
+    by_shape = defaultdict(list)
     for index, matrix in enumerate(matrices):
-        alike[matrix.shape].append(index)
-    for (outputs, inputs), indices in alike.items():
+        by_shape[matrix.shape].append(index)
+    for (outputs, inputs), indices in by_shape.items():
         stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]), compute)
-        for place, index in enumerate(indices):
-            matrices[index] = stack[place].astype(jnp.float32) * max(1, outputs / inputs) ** 0.5
+        for row, index in enumerate(indices):
+            matrices[index] = stack[row].astype(jnp.float32) * max(1, outputs / inputs) ** 0.5
     return jax.tree.unflatten(structure, matrices)
 
 
@@ -114,8 +123,8 @@ def _newton_schulz(stack: Float[Array, "matrices outputs inputs"], compute: Comp
     times = functools.partial(product, compute=compute, dtype=dtype)
     x = (stack / (jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + 1e-8)).astype(dtype)
     if (mesh := sharding.active_mesh()) is not None:
-        spare = -len(x) % sharding.shards(mesh, "matrices")
-        x = sharding.constrain(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), "matrices")
+        padding = -len(x) % sharding.shards(mesh, "matrices")
+        x = sharding.constrain(jnp.pad(x, ((0, padding), (0, 0), (0, 0))), "matrices")
 
     def iterate(_: int, x: Array) -> Array:
         gram = times("mik,mjk->mij", x, x)

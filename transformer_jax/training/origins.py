@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
@@ -11,7 +10,8 @@ import jax
 from transformer_jax import sharding
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.layers.linear import LORA_SCALE, product
+from transformer_jax.layers.linear import lora_names, merge_lora
+from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
 from transformer_jax.pretrained.checkpoint import Checkpoint
 from transformer_jax.tasks.base import FACTS, find_task
 from transformer_jax.training import checkpoints
@@ -19,10 +19,12 @@ from transformer_jax.training.run_folder import RunFolder
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 THIS_MACHINE: dict[str, Any] = {"mesh": {}, "compute": {}}
-"""Sections that suited the machine that trained, and need not suit this one."""
+"""Resets the sections that suited the machine that trained, and need not suit this one."""
 
 
 class Origin(Protocol):
+    """A trained model in storage."""
+
     path: str
     task: str
 
@@ -35,19 +37,23 @@ class Origin(Protocol):
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of a config for running the model on a task."""
 
-    def weights(self, shapes: Shapes, new_head: bool) -> Iterator[tuple[str, jax.Array]]:
-        """One by one, where the shapes say. With `new_head`, a head may be left out."""
+    def weights(
+        self, shapes: Shapes, roles: Roles, new_head: bool
+    ) -> Iterator[tuple[str, jax.Array]]:
+        """Yields each weight with the type and sharding of its shape.
+
+        With `new_head`, the weights of a head that the model lacks are left out.
+        """
 
 
 def open_origin(model: str | os.PathLike[str], task: str | None = None) -> Origin:
-    """Refuses a model whose body cannot do the task."""
-    place = os.fspath(model)
-    origin: Origin
-    origin = SavedRun(RunFolder(place)) if RunFolder(place).settings() else Checkpoint(place)
-    if task and (wanted := find_task(task)).body != (own := find_task(origin.task)).body:
+    """Opens a run folder or a published checkpoint, and refuses one that cannot do `task`."""
+    path = os.fspath(model)
+    origin: Origin = SavedRun(RunFolder(path)) if RunFolder(path).settings() else Checkpoint(path)
+    if task and (requested := find_task(task)).body != (saved := find_task(origin.task)).body:
         raise UserError(
-            f"{place} is a model for {own.name} ({own.body}), and {wanted.name} needs another kind "
-            f"({wanted.body}). Choose another model or task."
+            f"{path} is a model for {saved.name} ({saved.body}), and {requested.name} needs "
+            f"another kind ({requested.body}). Choose another model or task."
         )
     return origin
 
@@ -60,7 +66,7 @@ class SavedRun:
         self._settings = folder.settings() or {}
         self.task: str = self._settings["task"]
         self.loaded_step: int | None = None
-        """Whose weights `weights` last gave: the best step's, unless that checkpoint is damaged."""
+        """The step that `weights` last read: the best, unless that checkpoint is damaged."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -75,40 +81,37 @@ class SavedRun:
     def settings(self, task: str) -> dict[str, Any]:
         return self._settings | THIS_MACHINE | {"model": self._settings["model"] | {"lora_rank": 0}}
 
-    def weights(self, shapes: Shapes, new_head: bool) -> Iterator[tuple[str, jax.Array]]:
+    def weights(
+        self, shapes: Shapes, roles: Roles, new_head: bool
+    ) -> Iterator[tuple[str, jax.Array]]:
         found = checkpoints.read_best(
-            self.folder, lambda checkpoint: self._restore(checkpoint, shapes, new_head)
+            self.folder, lambda checkpoint: self._restore(checkpoint, shapes, roles, new_head)
         )
-        for name in [name for name in found if name.endswith(".lora_down")]:
-            kernel, up = (re.sub("lora_down$", other, name) for other in ("kernel", "lora_up"))
-            update = LORA_SCALE * product("or,ri->oi", found.pop(up), found.pop(name))
-            found[kernel] = (found[kernel] + update).astype(found[kernel].dtype)
-        while found:
-            name, x = found.popitem()
-            rows, place = shapes[name].shape[0], shapes[name].sharding
-            yield (
-                name,
-                jax.device_put(x[:rows].astype(shapes[name].dtype) if len(x) > rows else x, place),
-            )
+        for name in [name for name in shapes if name in found]:
+            x, shape, factors = found.pop(name), shapes[name], lora_names(name)
+            if Role.BLOCK_MATRIX in roles[name] and factors[0] in found:
+                x = merge_lora(x, *map(found.pop, factors))
+            if x.shape != shape.shape:  # A shorter model.context keeps the first positions.
+                x = x[: shape.shape[0]].astype(shape.dtype)
+            yield name, jax.device_put(x, shape.sharding)
 
     def _restore(
-        self, checkpoint: checkpoints.Checkpoint, shapes: Shapes, new_head: bool
+        self, checkpoint: checkpoints.Checkpoint, shapes: Shapes, roles: Roles, new_head: bool
     ) -> dict[str, jax.Array]:
         prefix = "average." if self._settings["train"]["average"] > 0 else "weights."
         stored = checkpoint.shapes(prefix)
-        mesh = next(iter(shapes.values())).sharding.mesh
-        wanted = {
-            name: shape
-            for name, shape in shapes.items()
-            if name in stored or not (new_head and name.startswith("head."))
-        }
-        for name, size in stored.items():
-            # A shorter model.context keeps the first of the learned positions.
-            is_table = name.endswith("stem.positions.table") and name in wanted
-            if ".lora_" in name or (is_table and size[0] > wanted[name].shape[0]):
-                wanted[name] = jax.ShapeDtypeStruct(
-                    size, "float32", sharding=sharding.sharding(mesh)
-                )
-        spare = [name for name in stored if name.startswith("head.")]
+        replicated = sharding.sharding(next(iter(shapes.values())).sharding.mesh)
+        targets, as_stored = {}, []
+        for name, shape in shapes.items():
+            role = roles[name]
+            if name in stored or not (new_head and Role.HEAD in role):
+                targets[name] = shape
+            if Role.BLOCK_MATRIX in role:
+                as_stored += [factor for factor in lora_names(name) if factor in stored]
+            if Role.POSITION_TABLE in role and stored.get(name, (0,))[0] > shape.shape[0]:
+                as_stored.append(name)
+        for name in as_stored:
+            targets[name] = jax.ShapeDtypeStruct(stored[name], "float32", sharding=replicated)
+        heads = [name for name in stored if name.startswith(HEAD_PREFIX)]
         self.loaded_step = checkpoint.step
-        return checkpoint.restore(wanted, prefix, spare)
+        return checkpoint.restore(targets, prefix, heads)

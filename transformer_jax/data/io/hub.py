@@ -11,17 +11,17 @@ from transformer_jax.errors import UserError
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
-def is_name(place: str) -> bool:
-    """Whether a place is no file here, and is spelled like `name` or `owner/name`."""
-    spelled = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", place, re.ASCII)
-    local = os.path.exists(place) or os.path.isdir(os.path.dirname(place))
-    return bool(spelled) and not local and not place.endswith(".json")
+def is_name(path: str) -> bool:
+    """Whether this is spelled like a hub name (`name` or `owner/name`), and is no local path."""
+    spelled = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path, re.ASCII)
+    local = os.path.exists(path) or os.path.isdir(os.path.dirname(path))
+    return bool(spelled) and not local and not path.endswith(".json")
 
 
 def fetch(
     name: str, patterns: Sequence[str], revision: str | None = None, *, bar: bool = False
 ) -> str:
-    """A local folder with a model's matching files. Once downloaded, they need no network."""
+    """Downloads a model's matching files, unless they are cached, and returns their folder."""
     import huggingface_hub
     from huggingface_hub import utils
 
@@ -41,7 +41,7 @@ def fetch(
 
 
 def _explain(name: str, error: BaseException) -> str:
-    """The hub's library wraps most failures in "not found", so the first cause is what counts."""
+    """A message for the root cause, since the hub's library wraps most failures in "not found"."""
     from huggingface_hub import constants, errors
 
     causes = [error]
@@ -72,5 +72,5 @@ def _explain(name: str, error: BaseException) -> str:
     reason = f"{type(causes[-1]).__name__}: {causes[-1]}".rstrip(".: ")
     return (
         f"{name} is not a path here, and could not be downloaded from the Hugging Face hub "
-        f"({reason}). Try again, or give a folder that holds the model."
+        f"({reason}). Check the network and try again, or give a folder that holds the model."
     )
