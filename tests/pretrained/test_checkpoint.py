@@ -13,7 +13,7 @@ import transformer_jax as tj
 from tests import tiny
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
-from transformer_jax.pretrained import tensors
+from transformer_jax.pretrained import export, tensors
 
 
 @pytest.fixture
@@ -168,6 +168,12 @@ def test_a_run_that_matches_no_family_is_told_what_is_in_the_way(language_run, t
     with pytest.raises(tj.UserError, match=r"model.qk_norm=True \(llama has False\)"):
         tj.export(language_run, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_encoder_that_matches_no_family_is_told_its_own_setting():
+    model = tj.ModelConfig(vocabulary=9, activation="squared_relu")
+    with pytest.raises(tj.UserError, match=r"model.activation=squared_relu \(esm has gelu\)"):
+        export.find_family(model, "masked-lm", tj.TextEncoder)
 
 
 def test_an_export_overwrites_nothing(tmp_path):

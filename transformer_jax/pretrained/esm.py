@@ -70,4 +70,5 @@ class Esm(Family):
             "token_dropout": model.blanked_token is not None,
             "mask_token_id": model.blanked_token,
         }
-        return super().config(model) | masking | {"position_embedding_type": "rotary"}
+        fixed = {"position_embedding_type": "rotary", "hidden_act": "gelu"}
+        return super().config(model) | masking | fixed
