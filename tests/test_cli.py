@@ -1,6 +1,5 @@
 import io
 import json
-import os
 from pathlib import Path
 
 import jax
@@ -190,14 +189,14 @@ def refuse(event, args):
         raise RuntimeError(event)
 sys.addaudithook(refuse)
 from transformer_jax.demo import tour
+# After ten steps no translation ends, so scoring hundreds of them would take half a minute.
+tour.TRAINING_PAIRS, tour.TEST_PAIRS = 160, 8
 print(*tour.run(sys.argv[1], steps=10), sep="\\n")
 """
 
 
 def test_the_demo_runs_and_contacts_nothing(tmp_path):
-    # Its models are large enough to spend their time running, and not compiling.
-    optimised = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("level=0", "level=2")}
-    out, _ = tiny.finish(tiny.start("-c", NO_SOCKETS, tmp_path, env=optimised))
+    out, _ = tiny.finish(tiny.start("-c", NO_SOCKETS, tmp_path))
     assert "socket" not in out
     assert "unseen synthetic sentences" in out
     assert all(
