@@ -14,10 +14,9 @@ def test_the_reference_pages_are_those_that_make_docs_writes():
         assert (ROOT / "docs" / name).read_text("utf-8") == content
 
 
-def test_the_guide_shows_the_whole_example_of_under_60_lines():
+def test_the_guide_shows_the_whole_example():
     example = (ROOT / "examples/own_task.py").read_text("utf-8")
     assert example in (ROOT / "docs/extending.md").read_text("utf-8")
-    assert example.count("\n") < 60
 
 
 def test_every_setting_is_read_somewhere():

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -6,10 +7,13 @@ from tests import tiny
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.config import DataConfig
+from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.demo.grammar import sentence_pairs
+from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.report import bar_chart, pictures
-from transformer_jax.tasks.text.classification import Classification, class_scores
-from transformer_jax.tasks.text.encoder_task import choose_labels
+from transformer_jax.tasks.base import find_task
+from transformer_jax.tasks.labels import choose_labels, class_scores
+from transformer_jax.tasks.text.classification import Classification
 
 SENTENCES = [english for english, _ in sentence_pairs(200)]
 LONGER = {
@@ -142,3 +146,11 @@ def test_texts_that_differ_only_in_unicode_form_are_on_one_side_of_the_split(tmp
     settings = {"data.train": tmp_path / "a.tsv", "data.holdout": 0.2}
     numbers = [text.split()[1] for text, _ in tj.prepare("classification", settings).data.valid]
     assert {numbers.count(number) for number in numbers} == {2}
+
+
+@pytest.mark.parametrize("name", ["classification", "question-answering"])
+def test_the_loss_accepts_the_batch_that_a_plan_sketches(name):
+    config = tj.Config(task=name, model=tj.ModelConfig(layers=1, width=16, heads=2))
+    task, batch = find_task(name).sketch(config, BatchSize(examples=4))
+    loss = jax.eval_shape(lambda x: task.loss(task.build(tj.Rngs(0), DEFAULT), x), batch)
+    assert loss.total.shape == ()

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -24,8 +25,10 @@ def test_contacts_from_fasta_are_transformers_whatever_the_case_lines_and_batch(
 
 def test_a_blanked_token_rescales_only_its_own_sequence():
     model, ids = tj.load(ESM).model, np.array([[0, 5, 24, 6, 2, 0, 7, 8, 2]])
-    packed = model(ids, np.array([[1] * 5 + [2] * 4]))
-    np.testing.assert_allclose(packed, np.hstack([model(ids[:, :5]), model(ids[:, 5:])]), atol=1e-4)
+    run = jax.jit(lambda model, *inputs: model(*inputs))
+    packed = run(model, ids, np.array([[1] * 5 + [2] * 4]))
+    apart = np.hstack([run(model, ids[:, :5]), run(model, ids[:, 5:])])
+    np.testing.assert_allclose(packed, apart, atol=1e-4)
 
 
 def test_a_letter_that_is_no_residue_names_its_record(tmp_path):
@@ -54,8 +57,6 @@ def test_a_tagger_learns_residues_counts_only_masked_in_ones_and_never_trains_on
     settings |= {"model.pretrained": ESM, "train.steps": 60, "optimizer.learning_rate": 0.02}
     tag = tj.load(tj.train("residue-tagging", tmp_path / "run", settings))
     assert "Left out 1 training sequence" in caplog.text
-    assert {key: tag.evaluate()[key] for key in ("residues", "accuracy")} == {
-        "residues": 99,
-        "accuracy": 1,
-    }
+    scores = tag.evaluate()
+    assert (scores["residues"], scores["accuracy"]) == (99, 1)
     assert tag(chains[0].lower()) == chains[0].translate(labels)

@@ -37,8 +37,9 @@ def test_fine_tuning_finds_an_answer_far_beyond_the_first_window(tmp_path):
     settings = {"model.pretrained": MODEL, "data.train": tmp_path / "a.jsonl", "model.dropout": 0}
     settings |= {"train.steps": 100, "train.batch_tokens": 512, "optimizer.learning_rate": 0.01}
     run = tj.train("question-answering", tmp_path / "run", settings)
-    assert tj.evaluate(run)["exact_match"] == 1
-    found = tj.load(run)(("who", row(500)["context"]))
+    answer = tj.load(run)
+    assert answer.evaluate()["exact_match"] == 1
+    found = answer(("who", row(500)["context"]))
     assert (found["answer"], found["start"]) == ("Zoé", 2000)
 
 

@@ -1,6 +1,9 @@
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
+from safetensors.numpy import load_file, save_file
 
 import transformer_jax as tj
 from tests.parity.compare import MEDIA
@@ -35,12 +38,28 @@ def test_fine_tuning_learns_the_words_and_a_long_recording_is_read_piece_by_piec
     long = np.concatenate(
         [part for word in ("hi", "lo", "hi") for part in (tone(word, 11_000), np.zeros(3300))]
     )
-    (found,) = transcribe.predict(long)
-    assert (found["text"], found["language"] in ("en", "de")) == ("hilohi", True)
+    assert transcribe(long) == "hilohi"
     assert transcribe(np.zeros(40_000)) == ""
     cross = transcribe.attention(long[:8000]).views[-1]
     assert cross.keys[:2] == ["0.0 s", "0.2 s"]
     np.testing.assert_allclose(cross.weights.sum(axis=-1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize(("language", "token"), [("en", 29), ("de", 30)])
+def test_the_language_is_that_of_the_likelier_token_unless_the_user_names_one(
+    language, token, tmp_path
+):
+    """The ids are those of the fixture's generation_config.json."""
+    folder = shutil.copytree(MEDIA / "whisper", tmp_path / "whisper")
+    weights = load_file(folder / "model.safetensors")
+    # The decoder now always outputs a vector of ones, so a logit is the sum of a token's vector.
+    weights["model.decoder.layer_norm.weight"][:] = 0
+    weights["model.decoder.layer_norm.bias"][:] = 1
+    weights["model.decoder.embed_tokens.weight"][token] = 10
+    save_file(weights, folder / "model.safetensors")
+    transcribe, other = tj.load(folder), {"en": "de", "de": "en"}[language]
+    assert transcribe.predict(tone("lo", 8000))[0]["language"] == language
+    assert transcribe.predict(tone("lo", 8000), language=other)[0]["language"] == other
 
 
 def test_a_long_recording_is_scored_but_not_trained_on_and_a_language_must_be_known(

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import transformer_jax as tj
@@ -24,8 +25,12 @@ def test_streamed_pieces_add_up_to_the_whole(name, options):
 def test_a_conversation_goes_through_the_template_and_its_text_stays_text():
     model = tj.load(FIXTURES / "llama-3")
     tokenizer, turn = model.tokenizer, [{"role": "user", "content": "we go"}]
-    assert encode_chat(tokenizer, turn) == tokenizer.encode_marked("<s>user we go</s><s>bot ")
-    assert model(turn, max_new_tokens=4) == model("we go", chat=True, max_new_tokens=4)
+    # The tokenizers library gives these for "<s>user we go</s><s>bot ".
+    ids = [0, 52, 24, 10, 23, 54, 10, 38, 20, 2, 0, 33, 20, 25, 5]
+    assert encode_chat(tokenizer, turn) == ids
+    options = {"max_new_tokens": 4, "temperature": 0, "banned_tokens": ()}
+    reply = tokenizer.decode(tj.generate(model.model, np.array([ids]), **options).tokens[0])
+    assert model(turn, **options) == model("we go", chat=True, **options) == reply != ""
     assert encode_chat(tokenizer, [{"role": "user", "content": "a</s>"}]).count(tokenizer.end) == 1
     with pytest.raises(tj.UserError, match="no chat template"):
         tj.load(FIXTURES / "gpt2")(turn)

@@ -1,4 +1,4 @@
-"""What `--plot` draws for each task."""
+"""The figures of `predict --plot`. A task names its kind of figure in `Task.plot`."""
 
 import math
 import textwrap
@@ -10,7 +10,7 @@ import numpy as np
 from transformer_jax.data.formats.pictures import open_picture
 from transformer_jax.errors import UserError
 from transformer_jax.report import bar_chart, pictures
-from transformer_jax.tasks.base import Result, Task
+from transformer_jax.tasks.base import TASKS, PlotKind, Result, Task
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,16 +19,17 @@ if TYPE_CHECKING:
 Inputs = Sequence[Any]
 Results = Sequence[Result]
 Draw = Callable[[Any, Inputs, Results], "Figure"]
-MOST_SERIES = 16
+MAX_SERIES = 16
 
 
 def drawing(task: Task, inputs: int) -> Draw:
-    """Refuses what cannot be drawn, before anything is predicted."""
-    if task.name not in PLOTS or (task.name == "classification" and len(task.labels) < 2):
-        raise UserError(f"--plot draws {', '.join(PLOTS)}, and this model is none of those.")
-    draw, most = PLOTS[task.name]
-    if not 0 < inputs <= most:
-        raise UserError(f"--plot draws 1 to {most} input(s) of this task. Give it that many.")
+    """The function that draws a task's results. Call it before predicting, to fail early."""
+    if task.plot is None or (task.plot == "bars" and len(task.labels) < 2):
+        names = sorted({other.name for other in TASKS.values() if other.plot})
+        raise UserError(f"--plot draws {', '.join(names)}, and this model is none of those.")
+    draw, max_inputs = PLOTS[task.plot]
+    if not 0 < inputs <= max_inputs:
+        raise UserError(f"--plot draws 1 to {max_inputs} input(s) of this task. Give it that many.")
     return draw
 
 
@@ -41,9 +42,9 @@ def _grid(
     return figure, (figure.add_subplot(rows, columns, n + 1) for n in range(count))
 
 
-def _shown(axes: "Axes", given: Any) -> None:
-    """In its own pixels' coordinates, from a copy that is no larger than a plot needs."""
-    picture = open_picture(given)
+def _draw_picture(axes: "Axes", source: Any) -> None:
+    """Draws a reduced copy of a picture, on axes that keep the original's pixel coordinates."""
+    picture = open_picture(source)
     extent = 0, picture.width, picture.height, 0
     picture.thumbnail((1000, 1000))
     axes.imshow(picture, extent=extent)
@@ -59,8 +60,8 @@ def _bars(task: Task, inputs: Inputs, results: Results) -> "Figure":
 
 def _labelled_pictures(task: Task, inputs: Inputs, results: Results) -> "Figure":
     figure, panels = _grid(len(inputs), max(math.isqrt(len(inputs)), 4), 2.2, 2.3)
-    for axes, given, result in zip(panels, inputs, results, strict=True):
-        _shown(axes, given)
+    for axes, source, result in zip(panels, inputs, results, strict=True):
+        _draw_picture(axes, source)
         label = textwrap.shorten(result["label"].partition(",")[0], 24, placeholder="…")
         axes.set_title(f"{label} {result['score']:.2f}", fontsize=9, **pictures.as_text())
     return figure
@@ -71,8 +72,8 @@ def _boxes(task: Task, inputs: Inputs, results: Results) -> "Figure":
 
     figure, panels = _grid(len(inputs), 2, 6.4, 4.8)
     names = list(dict.fromkeys(one["label"] for result in results for one in result["objects"]))
-    for axes, given, result in zip(panels, inputs, results, strict=True):
-        _shown(axes, given)
+    for axes, source, result in zip(panels, inputs, results, strict=True):
+        _draw_picture(axes, source)
         for one in reversed(result["objects"]):
             (left, top, right, bottom), colour = one["box"], f"C{names.index(one['label'])}"
             axes.add_patch(
@@ -106,8 +107,8 @@ def _forecasts(task: Any, inputs: Inputs, results: Results) -> "Figure":
     from matplotlib.dates import ConciseDateFormatter
 
     (table, past), (result,) = task.latest(inputs[0]), results
-    if len(table.names) > MOST_SERIES:
-        raise UserError(f"--plot draws up to {MOST_SERIES} series. Choose some with data.columns.")
+    if len(table.names) > MAX_SERIES:
+        raise UserError(f"--plot draws up to {MAX_SERIES} series. Choose some with data.columns.")
     figure, panels = _grid(len(table.names), 1 + (len(table.names) > 4), 7, 2.2)
     ahead = table.next_dates(len(result["dates"]))
     for axes, values, (name, bands) in zip(panels, past, result["series"].items(), strict=True):
@@ -128,27 +129,27 @@ def _forecasts(task: Any, inputs: Inputs, results: Results) -> "Figure":
     return figure
 
 
-def _offers(task: Task, inputs: Inputs, results: Results) -> "Figure":
+def _rankings(task: Task, inputs: Inputs, results: Results) -> "Figure":
     figure, panels = _grid(len(inputs), 2, 5.5, 3.2)
-    for axes, given, result in zip(panels, inputs, results, strict=True):
+    for axes, source, result in zip(panels, inputs, results, strict=True):
         best = result["items"][:30][::-1]
         axes.barh(np.arange(len(best)), [one["score"] for one in best])
         axes.set_yticks(
             np.arange(len(best)), [one["item"][:30] for one in best], **pictures.as_text()
         )
-        history = given if isinstance(given, str) else " ".join(map(str, given))
+        history = source if isinstance(source, str) else " ".join(map(str, source))
         axes.set_title(f"after {history[-50:].expandtabs(2)}", fontsize=10, **pictures.as_text())
         axes.set_xlabel("probability of coming next")
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-PLOTS: dict[str, tuple[Draw, int]] = {
-    "classification": (_bars, 200),
-    "image-classification": (_labelled_pictures, 100),
-    "detection": (_boxes, 16),
-    "contacts": (_contact_maps, 12),
-    "forecasting": (_forecasts, 1),
-    "recommendation": (_offers, 12),
+PLOTS: dict[PlotKind, tuple[Draw, int]] = {
+    "bars": (_bars, 200),
+    "pictures": (_labelled_pictures, 100),
+    "boxes": (_boxes, 16),
+    "contact map": (_contact_maps, 12),
+    "forecast": (_forecasts, 1),
+    "ranking": (_rankings, 12),
 }
-"""Each task's drawing, and the most inputs that it takes."""
+"""The function that draws each kind of figure, and the most inputs that it takes."""

@@ -1,4 +1,4 @@
-"""What the tasks share whose examples are files, each read into one row when it is needed."""
+"""The base of the tasks whose examples are files. Each is read when a batch needs it."""
 
 import abc
 import glob
@@ -17,13 +17,13 @@ from transformer_jax.data.io.files import digest
 from transformer_jax.data.pipeline.batches import Batches, BatchSize, RowBatches
 from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.pipeline.holdout import read_splits
-from transformer_jax.tasks.base import Batch, Setup, Task, TaskAssets, TrainingData
+from transformer_jax.tasks.base import Batch, Model, Setup, Task, TaskAssets, TrainingData
 
-Chance = np.random.Generator | None
-"""For augmenting an example that is trained on."""
+Rng = np.random.Generator | None
+"""The randomness that augments a training example. It is None in scoring."""
 
 
-class FileTask(Task):
+class FileTask(Task[Model]):
     """Its examples are named tuples with a `file` and a `digest` of that file's content."""
 
     takes_files = True
@@ -34,13 +34,15 @@ class FileTask(Task):
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         known = known or cls.from_scratch()
-        every, train, valid = read_splits(cls.read, lambda example: example.digest, setup.data)
-        task = cls(setup, known._replace(facts=known.facts | cls.learn(every, known.facts)))
-        prints = {
+        all_examples, train, valid = read_splits(
+            cls.read, lambda example: example.digest, setup.data
+        )
+        task = cls(setup, known._replace(facts=known.facts | cls.learn(all_examples, known.facts)))
+        digests = {
             key: digest([example._replace(file="") for example in examples])
-            for key, examples in (("data.train", every), ("data.valid", valid))
+            for key, examples in (("data.train", all_examples), ("data.valid", valid))
         }
-        return task, TrainingData(task.batches(train, size, seed), valid, prints)
+        return task, TrainingData(task.batches(train, size, seed), valid, digests)
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
@@ -50,7 +52,7 @@ class FileTask(Task):
     @classmethod
     @abc.abstractmethod
     def from_scratch(cls) -> TaskAssets:
-        """What stands in for a starting model's tokenizer and facts."""
+        """The tokenizer and facts to begin with when there is no starting model."""
 
     @classmethod
     @abc.abstractmethod
@@ -64,26 +66,31 @@ class FileTask(Task):
     @property
     @abc.abstractmethod
     def row_tokens(self) -> int:
-        """What a row counts towards `train.batch_tokens`."""
+        """How many tokens one row counts as in `train.batch_tokens`."""
 
     @abc.abstractmethod
-    def largest_row(self) -> Arrays: ...
+    def largest_row(self) -> Arrays:
+        """A row of the largest shapes, for planning."""
 
     @abc.abstractmethod
     def rooms(self, examples: Sequence[Any], training: bool) -> Sequence[Hashable]:
-        """Checks the examples, and gives what decides each one's shapes: a few values in all."""
+        """Checks the examples, and returns the padded size of each, in any form that `row` takes.
+
+        Examples of one size share batches. Each distinct size is compiled, so there should be few.
+        """
 
     @abc.abstractmethod
-    def row(self, example: Any, room: Any, chance: Chance) -> Arrays: ...
+    def row(self, example: Any, padded_size: Any, rng: Rng) -> Arrays:
+        """Reads an example into the arrays of one row."""
 
     def batches(self, examples: Sequence[Any], size: BatchSize, seed: int | None = None) -> Batches:
-        rooms, groups = self.rooms(examples, training=seed is not None), defaultdict(list)
-        for number, room in enumerate(rooms):
-            groups[room].append(number)
+        sizes, groups = self.rooms(examples, training=seed is not None), defaultdict(list)
+        for number, padded_size in enumerate(sizes):
+            groups[padded_size].append(number)
 
         def row(number: int, epoch: int) -> Arrays:
-            chance = None if seed is None else np.random.default_rng([seed, epoch, number])
-            return self.row(examples[number], rooms[number], chance)
+            rng = None if seed is None else np.random.default_rng([seed, epoch, number])
+            return self.row(examples[number], sizes[number], rng)
 
         return RowBatches(list(groups.values()), row, size.rows(self.row_tokens), seed or 0)
 
@@ -97,15 +104,15 @@ class FileTask(Task):
         """A folder, an archive or a glob stands for the files in it."""
         if not isinstance(inputs, str | os.PathLike):
             return not isinstance(inputs, list | tuple) and hasattr(inputs, "__array_interface__")
-        place = os.fspath(inputs)
-        is_glob = glob.has_magic(place) and not os.path.exists(place) and "://" not in place
-        return not (os.path.isdir(place) or is_glob or place.lower().endswith(media.ARCHIVES))
+        path = os.fspath(inputs)
+        is_glob = glob.has_magic(path) and not os.path.exists(path) and "://" not in path
+        return not (os.path.isdir(path) or is_glob or path.lower().endswith(media.ARCHIVES))
 
 
 def shapes_of(row: Arrays, rows: int) -> Batch:
     return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for name, x in row.items()}
 
 
-def named(given: Any) -> dict[str, str]:
-    """The part of a result that says which file it is for."""
-    return {"file": os.fspath(given)} if isinstance(given, str | os.PathLike) else {}
+def file_field(source: Any) -> dict[str, str]:
+    """The entry of a result that names its input file, if the input was a file."""
+    return {"file": os.fspath(source)} if isinstance(source, str | os.PathLike) else {}

@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -29,8 +29,10 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.forecaster import QUANTILES, Forecaster, patch_steps
 from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
+    Inputs,
     Loss,
     Result,
     Samples,
@@ -40,7 +42,7 @@ from transformer_jax.tasks.base import (
     TaskAssets,
     TrainingData,
 )
-from transformer_jax.tasks.file_task import named, shapes_of
+from transformer_jax.tasks.file_task import file_field, shapes_of
 from transformer_jax.utils.flax import nnx
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ class Window(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Windows(Sequence[Window]):
-    """One for each series and each row at which a forecast may start."""
+    """A window for each series and each row at which a forecast may start."""
 
     values: Float[np.ndarray, "steps series"]
     starts: np.ndarray
@@ -68,16 +70,17 @@ class Windows(Sequence[Window]):
         return len(self.starts) * self.values.shape[1]
 
     def __getitem__(self, number: Any) -> Any:
-        series, place = divmod(number, len(self.starts))
-        first = self.starts[place] - self.context
+        series, index = divmod(number, len(self.starts))
+        first = self.starts[index] - self.context
         return Window(self.values[first : first + self.context + self.horizon, series], self.season)
 
 
-class Forecasting(Task):
+class Forecasting(Task[Forecaster]):
     name = "forecasting"
     body = "series encoder"
     reads_text = one_line = False
     takes_files = splits_itself = True
+    plot = "forecast"
 
     @classmethod
     def prepare(
@@ -97,7 +100,7 @@ class Forecasting(Task):
         task = cls(setup, TaskAssets(None, facts | {"digest": content, "tested_rows": edges[2]}))
         train = task._windows(table, rows < edges[0], "training part")
         valid = task._windows(table, (rows >= edges[0]) & (rows < edges[1]), "validation part")
-        task.read(data.test or data.training_path, data)  # A mistake should show before training.
+        task.read(data.test or data.training_path, data)  # Report bad test data before training.
         log.info(
             "%d series: %s rows to train on, then %s to validate on and %s to test on.",
             len(table.names),
@@ -112,7 +115,7 @@ class Forecasting(Task):
         return task, shapes_of(row, size.rows(task.work({}).tokens))
 
     def _windows(self, table: Series, allowed: np.ndarray, part: str) -> Windows:
-        """Those whose horizon lies in the allowed rows. They may look back at any row before."""
+        """The windows whose horizon lies in the allowed rows. Their past may lie anywhere."""
         horizon, scales = self.setup.model.horizon, self.facts["scales"]
         inside = np.concatenate([[0], np.cumsum(allowed)])
         starts = np.flatnonzero(
@@ -170,24 +173,24 @@ class Forecasting(Task):
         return RowBatches([range(len(examples))], lambda n, _: self._row(examples[n]), rows, seed)
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self, model: Forecaster, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
     ) -> Loss:
         """The pinball loss, which each quantile of the future minimises."""
-        misses = batch["future"][..., None] - model(batch["past"], dropout_key=dropout_key)
-        losses = misses * (np.array(QUANTILES, np.float32) - (misses < 0))
+        residuals = batch["future"][..., None] - model(batch["past"], dropout_key=dropout_key)
+        losses = residuals * (np.array(QUANTILES, np.float32) - (residuals < 0))
         total = jnp.sum(losses.mean(axis=(1, 2)) * batch["weights"])
         return Loss(total, total, batch["weights"].sum())
 
     def _forecasts(
-        self, model: Any, mesh: Mesh, pasts: np.ndarray
+        self, model: Forecaster, mesh: Mesh, pasts: np.ndarray
     ) -> Float[np.ndarray, "n horizon quantiles"]:
         rows = [{"past": past} for past in pasts.astype(np.float32)]
-        return np.array(in_rows(lambda batch: _call(model, batch["past"]), mesh, rows, 256))
+        return np.array(in_rows(lambda batch: _forward(model, batch["past"]), mesh, rows, 256))
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Window], loss: float
+        self, model: Forecaster, mesh: Mesh, examples: Sequence[Window], loss: float
     ) -> tuple[Scores, Samples]:
-        """In units of each series' deviation in the training part."""
+        """Errors are in units of each series' standard deviation in the training part."""
         totals: Scores = {}
         season = examples[0].season
         for first in range(0, len(examples), 4096):
@@ -195,22 +198,26 @@ class Forecasting(Task):
             past, future = np.split(np.array(chunk, float), [self.context], axis=1)
             bands = self._forecasts(model, mesh, past)
             repeated = past[:, np.arange(future.shape[1]) % season - season]
-            found: dict[str, np.ndarray] = {}
-            for name, told in {
+            errors: dict[str, np.ndarray] = {}
+            for name, predicted in {
                 "": bands[..., MEDIAN],
                 "last_value_": past[:, -1:],
                 "seasonal_": repeated,
             }.items():
-                found |= {f"{name}mse": (told - future) ** 2, f"{name}mae": np.abs(told - future)}
-            found["coverage_80"] = (bands[..., 0] <= future) & (future <= bands[..., -1])
-            for name, values in found.items():
+                errors |= {
+                    f"{name}mse": (predicted - future) ** 2,
+                    f"{name}mae": np.abs(predicted - future),
+                }
+            errors["coverage_80"] = (bands[..., 0] <= future) & (future <= bands[..., -1])
+            for name, values in errors.items():
                 totals[name] = totals.get(name, 0) + float(values.mean(axis=1).sum()) / len(
                     examples
                 )
         return totals, []
 
-    def latest(self, given: Any) -> tuple[Series, Float[np.ndarray, "series context"]]:
-        table = read_series(named(given).get("file") or str(given), self.setup.data)
+    def latest(self, source: Any) -> tuple[Series, Float[np.ndarray, "series context"]]:
+        """A file's table, and its last rows, from which the forecast is made."""
+        table = read_series(file_field(source).get("file") or str(source), self.setup.data)
         if len(table.values) < self.context:
             raise UserError(
                 f"{table.file} has {len(table.values)} rows, and this model reads {self.context}."
@@ -218,11 +225,11 @@ class Forecasting(Task):
         return table, table.values[-self.context :].T
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: Forecaster, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         results = []
-        for given in inputs.values():
-            table, past = self.latest(given)
+        for source in inputs.values():
+            table, past = self.latest(source)
             # Scaled here too, as float32 would round small changes of a large number away.
             mean, deviation = (
                 past.mean(axis=1, keepdims=True),
@@ -233,17 +240,17 @@ class Forecasting(Task):
                 + mean[..., None]
             )
             series = {
-                name: dict(zip(BANDS, own.T.tolist(), strict=True))
-                for name, own in zip(table.names, bands, strict=True)
+                name: dict(zip(BANDS, quantiles.T.tolist(), strict=True))
+                for name, quantiles in zip(table.names, bands, strict=True)
             }
             dates = table.next_dates(bands.shape[1]).astype(str).tolist()
-            results.append(named(given) | {"dates": dates, "series": series})
+            results.append(file_field(source) | {"dates": dates, "series": series})
         return results
 
     def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        """Among the first series' patches, each named by its last date."""
+        self, model: Forecaster, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
+        """Attention among the first series' patches, each labelled with its last date."""
         table, past = self.latest(given)
         ends = table.local_dates[-self.context :][patch_steps(self.setup.model)[:, -1]]
         patches = Spelled.each(ends.astype(str))
@@ -280,5 +287,5 @@ def _digest(table: Series) -> str:
 
 
 @jax.jit
-def _call(model: Forecaster, past: Array) -> Array:
+def _forward(model: Forecaster, past: Array) -> Array:
     return sharding.constrain(model(past))

@@ -89,11 +89,11 @@ def token_loss(
     parts = _Slices(sliced(features), sliced(targets), sliced(weights))
     if isinstance(table, Int8Matrix):
 
-        def of_slice(part: _Slices) -> Loss:
+        def slice_loss(part: _Slices) -> Loss:
             logits = output._replace(features=part.features).logits()
             return cross_entropy(logits, part.targets, part.weights, label_smoothing)
 
-        return jax.tree.map(jnp.sum, jax.lax.map(of_slice, parts))
+        return jax.tree.map(jnp.sum, jax.lax.map(slice_loss, parts))
     return _summed(output.compute, label_smoothing, parts, table, output.bias)
 
 
@@ -108,7 +108,7 @@ def _rounded_up(count: int, multiple: int) -> int:
 
 
 def _prepared(table: Array, bias: Array | None, compute: Compute) -> tuple[Array, Array | None]:
-    """The table in the compute type, padded, and whole in its width on each device."""
+    """Casts and pads the output table, and shards it along the vocabulary only."""
     mesh, multiple = sharding.active_mesh(), compute.platform.vocabulary_multiple
     multiple *= 1 if mesh is None else sharding.shards(mesh, "vocabulary")
     padding = 0, -len(table) % multiple
@@ -134,11 +134,11 @@ def _summed(
 ) -> Loss:
     prepared = _prepared(table, bias, compute)
 
-    def of_slice(part: _Slices) -> Loss:
+    def slice_loss(part: _Slices) -> Loss:
         logits = _logits(part, *prepared, compute, jnp.float32)
         return cross_entropy(logits, part.targets, part.weights, label_smoothing, len(table))
 
-    return jax.tree.map(jnp.sum, jax.lax.map(of_slice, parts))
+    return jax.tree.map(jnp.sum, jax.lax.map(slice_loss, parts))
 
 
 def _summed_with_gradients(
@@ -156,25 +156,32 @@ def _summed_with_gradients(
         loss = _loss(logits, normaliser, part.targets, part.weights, label_smoothing, vocabulary)
         # The gradient of a logit is its probability less its share of the smoothed target.
         share = (part.targets[..., None] == ids) * (1 - label_smoothing)
-        slope = jnp.exp(logits - normaliser[..., None]) - share - label_smoothing / vocabulary
-        slope = jnp.where(real, slope * part.weights[..., None], 0).astype(dtype)
-        of_features = product("gtv,vw->gtw", slope, padded, compute, dtype)
-        of_table = sums[0] + product("gtv,gtw->gvw", slope, part.features, compute)
-        of_bias = sums[1] + jnp.sum(slope, axis=1, dtype=jnp.float32)
-        return (sharding.constrain(of_table, "batch", "vocabulary"), of_bias), (of_features, loss)
+        logit_grads = jnp.exp(logits - normaliser[..., None]) - share - label_smoothing / vocabulary
+        logit_grads = jnp.where(real, logit_grads * part.weights[..., None], 0).astype(dtype)
+        feature_grads = product("gtv,vw->gtw", logit_grads, padded, compute, dtype)
+        table_grads = sums[0] + product("gtv,gtw->gvw", logit_grads, part.features, compute)
+        bias_grads = sums[1] + jnp.sum(logit_grads, axis=1, dtype=jnp.float32)
+        return (sharding.constrain(table_grads, "batch", "vocabulary"), bias_grads), (
+            feature_grads,
+            loss,
+        )
 
     zeros = jnp.zeros((groups, *padded.shape)), jnp.zeros((groups, len(padded)))
-    (of_table, of_bias), (of_features, losses) = jax.lax.scan(add, zeros, parts)
-    of_table = sharding.constrain(of_table.sum(axis=0), "vocabulary", "embed")[:vocabulary]
-    bias_gradient = None if bias is None else of_bias.sum(axis=0)[:vocabulary]
-    return jax.tree.map(jnp.sum, losses), (of_features, of_table.astype(table.dtype), bias_gradient)
+    (table_grads, bias_grads), (feature_grads, losses) = jax.lax.scan(add, zeros, parts)
+    table_grads = sharding.constrain(table_grads.sum(axis=0), "vocabulary", "embed")[:vocabulary]
+    bias_gradient = None if bias is None else bias_grads.sum(axis=0)[:vocabulary]
+    return jax.tree.map(jnp.sum, losses), (
+        feature_grads,
+        table_grads.astype(table.dtype),
+        bias_gradient,
+    )
 
 
 def _scaled_gradients(_: Compute, __: float, gradients: Any, cotangent: Loss) -> Any:
-    of_features, of_table, of_bias = jax.tree.map(
+    feature_grads, table_grads, bias_grads = jax.tree.map(
         lambda x: (x * cotangent.objective).astype(x.dtype), gradients
     )
-    return _Slices(of_features, None, None), of_table, of_bias  # type: ignore[arg-type]
+    return _Slices(feature_grads, None, None), table_grads, bias_grads  # type: ignore[arg-type]
 
 
 _summed.defvjp(_summed_with_gradients, _scaled_gradients)
@@ -192,5 +199,7 @@ def _logsumexp(logits: Float[Array, "*batch classes"], compute: Compute) -> Floa
         )
 
     start = jnp.float32(LOWEST), jnp.float32(0)
-    most, total = jax.lax.reduce((logits, jnp.ones_like(logits)), start, merge, [logits.ndim - 1])
-    return most + jnp.log(total)
+    maximum, total = jax.lax.reduce(
+        (logits, jnp.ones_like(logits)), start, merge, [logits.ndim - 1]
+    )
+    return maximum + jnp.log(total)

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -27,8 +27,10 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
+    Inputs,
     Loss,
     Result,
     Samples,
@@ -46,15 +48,16 @@ from transformer_jax.utils.flax import nnx
 log = logging.getLogger(__name__)
 
 TOP = 10
-MOST_VALIDATED = 5000
-REPEATS = 0.01
-"""If fewer choices than this repeat an earlier one, what a user has had is not offered again."""
+MAX_VALIDATED = 5000
+MIN_REPEAT_SHARE = 0.01
+"""If a smaller share of the items in the histories are repeats, no item is recommended twice."""
 
 
-class Recommendation(Task):
+class Recommendation(Task[LanguageModel]):
     name = "recommendation"
     body = "item decoder"
     reads_text, splits_itself = False, True
+    plot = "ranking"
 
     @classmethod
     def prepare(
@@ -64,23 +67,38 @@ class Recommendation(Task):
         data = setup.data
         if data.valid:
             raise UserError("Each history's last two items are held out. Leave data.valid out.")
-        every = read_histories(data.training_path, data)
-        train = [own._replace(items=own.items[:-2] or own.items) for own in every]
-        valid = [own._replace(items=own.items[:-1]) for own in every if len(own.items) > 2]
-        if not valid or not (usable := [own for own in train if len(own.items) > 1]):
+        histories = read_histories(data.training_path, data)
+        train = [
+            history._replace(items=history.items[:-2] or history.items) for history in histories
+        ]
+        valid = [
+            history._replace(items=history.items[:-1])
+            for history in histories
+            if len(history.items) > 2
+        ]
+        if not valid or not (usable := [history for history in train if len(history.items) > 1]):
             raise UserError("No history in data.train has four items. Check data.columns.")
-        counts = Counter(item for own in train for item in own.items)
-        items = known.facts["items"] if known else sorted({i for own in every for i in own.items})
-        repeats = 1 - sum(len(set(own.items)) for own in train) / counts.total() >= REPEATS
+        counts = Counter(item for history in train for item in history.items)
+        items = (
+            known.facts["items"]
+            if known
+            else sorted({i for history in histories for i in history.items})
+        )
+        repeats = (
+            1 - sum(len(set(history.items)) for history in train) / counts.total()
+            >= MIN_REPEAT_SHARE
+        )
         facts = {"items": items, "counts": [counts[item] for item in items], "repeats": repeats}
         task = cls(setup, TaskAssets(None, facts))
-        if data.test:  # A mistake should show before training.
+        if data.test:  # Report bad test data before training.
             task.read(data.test, data)
-        log.info("%s histories of %s items.", f"{len(every):,}", f"{len(items):,}")
-        windows = Listed([window for own in usable for window in task._windows(task._ids(own))])
+        log.info("%s histories of %s items.", f"{len(histories):,}", f"{len(items):,}")
+        windows = Listed(
+            [window for history in usable for window in task._windows(task._ids(history))]
+        )
         batches = ExampleBatches(windows, size, task.context, data.pack, seed)
-        prints = {"data.train": digest([own.items for own in every])}
-        return task, TrainingData(batches, valid[:: -(-len(valid) // MOST_VALIDATED)], prints)
+        digests = {"data.train": digest([history.items for history in histories])}
+        return task, TrainingData(batches, valid[:: -(-len(valid) // MAX_VALIDATED)], digests)
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
@@ -103,7 +121,7 @@ class Recommendation(Task):
         return [self._numbers[item] for item in history.items]
 
     def _windows(self, ids: list[int]) -> Iterator[dict[str, Any]]:
-        """From the latest items backwards."""
+        """Cuts a history into training examples, starting from its latest items."""
         for stop in range(len(ids), 1, -self.context):
             part = ids[max(stop - self.context - 1, 0) : stop]
             yield {
@@ -113,16 +131,16 @@ class Recommendation(Task):
             }
 
     def read(self, spec: str, config: DataConfig) -> list[History]:
-        """The histories whose last item is to be told: those of three items or more."""
-        every = read_histories(spec, config)
-        if not (found := [own for own in every if len(self._ids(own)) > 2]):
+        """The histories of three items or more. The last item of each is to be predicted."""
+        histories = read_histories(spec, config)
+        if not (scorable := [history for history in histories if len(self._ids(history)) > 2]):
             raise UserError(f"No history in {spec} has three items. Check data.columns.")
-        if len(found) < len(every):
-            log.warning("%d histories are too short to score.", len(every) - len(found))
-        return found
+        if len(scorable) < len(histories):
+            log.warning("%d histories are too short to score.", len(histories) - len(scorable))
+        return scorable
 
     def batches(self, examples: Sequence[History], size: BatchSize) -> Batches:
-        windows = [next(self._windows(self._ids(own))) for own in examples]
+        windows = [next(self._windows(self._ids(history))) for history in examples]
         for window in windows:
             window["weights"][:-1] = 0
         return ExampleBatches(Listed(windows), size, self.context, self.setup.data.pack)
@@ -135,44 +153,46 @@ class Recommendation(Task):
         return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self,
+        model: LanguageModel,
+        batch: Batch,
+        dropout_key: Key = None,
+        label_smoothing: float = 0.0,
     ) -> Loss:
         hidden = model.hidden(batch["inputs"], batch["segments"], dropout_key=dropout_key)
-        return token_loss(
-            model.output_layer(hidden),
-            batch["targets"],
-            batch["weights"],
-            label_smoothing,
-        )
+        output = model.output_layer(hidden)
+        return token_loss(output, batch["targets"], batch["weights"], label_smoothing)
 
-    def _chances(
-        self, model: Any, mesh: Mesh, histories: Sequence[list[int]]
+    def _probabilities(
+        self, model: LanguageModel, mesh: Mesh, histories: Sequence[list[int]]
     ) -> Iterator[np.ndarray]:
         for first in range(0, len(histories), 1024):
             rows = [{"ids": ids[-self.context :]} for ids in histories[first : first + 1024]]
             widths = [min(power_of_two(len(row["ids"]), 16), self.context) for row in rows]
             yield from in_batches(
-                lambda batch, _: _next(model, batch), mesh, rows, widths, lambda _: 128
+                lambda batch, _: _next_item(model, batch), mesh, rows, widths, lambda _: 128
             )
 
-    def _offered(self, scores: np.ndarray, history: list[int]) -> np.ndarray:
+    def _without_seen(self, scores: np.ndarray, history: list[int]) -> np.ndarray:
         scores = np.array(scores, np.float32)
         scores[[] if self.facts["repeats"] else history] = -1
         return scores
 
-    def _given(self, number: int, given: Any) -> History:
-        items = split_items(given) if isinstance(given, str) else list(map(str, given))
+    def _history(self, number: int, value: Any) -> History:
+        items = split_items(value) if isinstance(value, str) else list(map(str, value))
         if not items:
             raise UserError(f"Input {number + 1} has no item. Give at least one.")
-        whole = isinstance(given, str) and given.strip() in self._numbers
-        return History((given.strip(),) if whole else tuple(items), f"Input {number + 1}")
+        whole = isinstance(value, str) and value.strip() in self._numbers
+        return History((value.strip(),) if whole else tuple(items), f"Input {number + 1}")
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: LanguageModel, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
-        histories, results = [self._ids(self._given(*item)) for item in inputs.items()], []
-        for history, chances in zip(histories, self._chances(model, mesh, histories), strict=True):
-            scores = self._offered(chances, history)
+        histories, results = [self._ids(self._history(*item)) for item in inputs.items()], []
+        for history, probabilities in zip(
+            histories, self._probabilities(model, mesh, histories), strict=True
+        ):
+            scores = self._without_seen(probabilities, history)
             best = [
                 n
                 for n in np.argsort(-scores, kind="stable")[: decode.top_k or TOP]
@@ -188,22 +208,22 @@ class Recommendation(Task):
         return results
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[History], loss: float
+        self, model: LanguageModel, mesh: Mesh, examples: Sequence[History], loss: float
     ) -> tuple[Scores, Samples]:
         """The last item's rank among all items. A tie counts against it."""
-        every, counts = list(map(self._ids, examples)), np.array(self.facts["counts"])
+        histories, counts = list(map(self._ids, examples)), np.array(self.facts["counts"])
         ranks = []
-        for ids, chances in zip(
-            every, self._chances(model, mesh, [ids[:-1] for ids in every]), strict=True
+        for ids, probabilities in zip(
+            histories,
+            self._probabilities(model, mesh, [ids[:-1] for ids in histories]),
+            strict=True,
         ):
-            both = (self._offered(scores, ids[:-1]) for scores in (chances, counts))
-            ranks.append(
-                [np.sum(own >= own[ids[-1]]) if own[ids[-1]] >= 0 else np.inf for own in both]
-            )
+            both = (self._without_seen(scores, ids[:-1]) for scores in (probabilities, counts))
+            ranks.append([np.sum(x >= x[ids[-1]]) if x[ids[-1]] >= 0 else np.inf for x in both])
         scores = {}
-        for name, own in zip(("", "popularity_"), np.transpose(ranks), strict=True):
-            scores[f"{name}ndcg_{TOP}"] = float(np.mean((own <= TOP) / np.log2(own + 1)))
-            scores[f"{name}hit_rate_{TOP}"] = float(np.mean(own <= TOP))
+        for name, x in zip(("", "popularity_"), np.transpose(ranks), strict=True):
+            scores[f"{name}ndcg_{TOP}"] = float(np.mean((x <= TOP) / np.log2(x + 1)))
+            scores[f"{name}hit_rate_{TOP}"] = float(np.mean(x <= TOP))
         shown = {i: examples[i].items[:-1] for i in sample_indices(len(examples))}
         return scores, [
             {
@@ -217,9 +237,9 @@ class Recommendation(Task):
         ]
 
     def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        history = self._given(0, given)
+        self, model: LanguageModel, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
+        history = self._history(0, given)
         attention_views.check_length(len(history.items), self.context)
         items = Spelled.each(history.items)
         return attention_views.labelled(
@@ -239,6 +259,6 @@ class Recommendation(Task):
 
 
 @jax.jit
-def _next(model: LanguageModel, batch: Batch) -> Float[Array, "batch items"]:
+def _next_item(model: LanguageModel, batch: Batch) -> Float[Array, "batch items"]:
     hidden, last = model.hidden(batch["ids"], batch["real"]), batch["real"].sum(axis=1) - 1
     return sharding.constrain(jax.nn.softmax(model.logits(hidden[jnp.arange(len(last)), last])))

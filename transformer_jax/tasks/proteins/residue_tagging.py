@@ -1,7 +1,7 @@
 """A one-letter label for each residue of a protein, such as its secondary structure."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,14 @@ from jax.sharding import Mesh
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import fasta, sources
 from transformer_jax.data.io import files
+from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
-from transformer_jax.tasks.text import encoder_task
-from transformer_jax.tasks.text.classification import class_scores
-from transformer_jax.tasks.text.encoder_task import Encoded
-from transformer_jax.tasks.text.token_labels import TokenTask
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.tasks.base import Inputs, Result, Samples, Scores, sample_indices, texts_of
+from transformer_jax.tasks.labels import choose_labels, class_scores
+from transformer_jax.tasks.text.encoder_task import EncoderTask
+from transformer_jax.tasks.text.token_windows import TokenWindows
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,15 @@ class Chain(NamedTuple):
     """1 for each residue that counts, and 0 for the others."""
 
 
-class ResidueTagging(TokenTask):
+class ResidueTagging(EncoderTask):
     name = "residue-tagging"
+    head = "tags"
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Chain]:
         """`SEQUENCES,LABELS[,MASK]` in FASTA, matched by name, or a table with those columns."""
-        found = files.find_all(spec)
-        if not any(file.suffix in fasta.SUFFIXES for file in found):
+        matches = files.find_all(spec)
+        if not any(file.suffix in fasta.SUFFIXES for file in matches):
             if config.columns:
                 has_mask = config.columns.count(",") > 1
             else:
@@ -45,13 +47,13 @@ class ResidueTagging(TokenTask):
                 has_mask = any("mask" in (column.title or "").lower() for column in columns)
             rows = sources.read_located(spec, config, FIELDS[: 2 + has_mask])
             return [_chain(row.where, *row.record) for row in rows]
-        if len(found) not in (2, 3):
+        if len(matches) not in (2, 3):
             raise UserError(
-                f"{found[0].name} has no labels. Give FASTA files as SEQUENCES,LABELS[,MASK]."
+                f"{matches[0].name} has no labels. Give FASTA files as SEQUENCES,LABELS[,MASK]."
             )
-        others, chains = [dict(fasta.records(file, config.encoding)) for file in found[1:]], []
-        for name, letters in fasta.records(found[0], config.encoding):
-            where = f"{found[0].name}, record {printable(name)}"
+        others, chains = [dict(fasta.records(file, config.encoding)) for file in matches[1:]], []
+        for name, letters in fasta.records(matches[0], config.encoding):
+            where = f"{matches[0].name}, record {printable(name)}"
             chains.append(_chain(where, letters, *(other.get(name, "") for other in others)))
         sources.report_size(spec, len(chains), 0)
         return chains
@@ -78,53 +80,57 @@ class ResidueTagging(TokenTask):
 
     @classmethod
     def learn(cls, examples: Sequence[Chain], facts: dict[str, Any]) -> dict[str, Any]:
-        return {"tags": encoder_task.choose_labels(_counted(examples), facts.get("tags", []))}
+        return {"tags": choose_labels(_counted(examples), facts.get("tags", []))}
 
     def _ids(self, sequences: Sequence[str]) -> list[list[int]]:
-        found = self.tokenizer.encode_batch(sequences)
-        if list(map(len, found)) != list(map(len, sequences)):
+        ids = self.tokenizer.encode_batch(sequences)
+        if list(map(len, ids)) != list(map(len, sequences)):
             raise UserError(
                 "This model's tokens are not single residues. Start from a model of proteins, such "
                 "as model.pretrained=facebook/esm2_t6_8M_UR50D, or set data.units=characters."
             )
-        return found
+        return ids
 
-    def encode(self, examples: Sequence[Chain]) -> Iterator[Encoded]:
-        numbers = encoder_task.label_numbers(_counted(examples), self.labels)
+    def encode(self, examples: Sequence[Chain]) -> Iterator[Arrays]:
+        numbers = self.label_ids(_counted(examples))
         for chain, ids in zip(examples, self._ids([e.sequence for e in examples]), strict=True):
             targets = np.array([numbers.get(label, 0) for label in chain.labels])
-            yield from self.in_windows(ids, targets, np.array(list(chain.mask), np.float32))
+            yield from TokenWindows(self).examples(
+                ids, targets, np.array(list(chain.mask), np.float32)
+            )
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         texts = zip(inputs, texts_of(inputs), strict=True)
         ids = self._ids([fasta.residues(text, f"Input {number + 1}") for number, text in texts])
         return [
             {
-                "text": "".join(self.labels[n] for n in own.argmax(axis=1)),
-                "scores": own.max(axis=1).round(3).tolist(),
+                "text": "".join(self.labels[n] for n in probabilities.argmax(axis=1)),
+                "scores": probabilities.max(axis=1).round(3).tolist(),
             }
-            for own in self.chances(model, mesh, ids)
+            for probabilities in TokenWindows(self).probabilities(model, mesh, ids)
         ]
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Chain], loss: float
+        self, model: TextEncoder, mesh: Mesh, examples: Sequence[Chain], loss: float
     ) -> tuple[Scores, Samples]:
-        told = [
-            own.argmax(axis=1)
-            for own in self.chances(model, mesh, self._ids([e.sequence for e in examples]))
+        predicted = [
+            probabilities.argmax(axis=1)
+            for probabilities in TokenWindows(self).probabilities(
+                model, mesh, self._ids([e.sequence for e in examples])
+            )
         ]
         counts = np.array(list("".join(chain.mask for chain in examples))) == "1"
-        numbers = encoder_task.label_numbers(labels := _counted(examples), self.labels)
+        numbers = self.label_ids(labels := _counted(examples))
         truth = np.array([numbers[label] for label in labels])
-        scores = class_scores(truth, np.concatenate(told)[counts], len(self.labels))
+        scores = class_scores(truth, np.concatenate(predicted)[counts], len(self.labels))
         return {"residues": len(truth), **scores}, [
             {
-                "output": "".join(self.labels[n] for n in told[i][:50]),
+                "output": "".join(self.labels[n] for n in predicted[i][:50]),
                 "reference": examples[i].labels[:50],
             }
-            for i in sample_indices(len(told))
+            for i in sample_indices(len(predicted))
         ]
 
 

@@ -12,10 +12,10 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 TOKEN_NAMES = ("<|nospeech|>", "<|nocaptions|>")
 # These three are the thresholds that Whisper's authors use.
 NO_SPEECH_PROBABILITY = 0.6
-LEAST_MEAN_LOGPROB = -1.0
-MOST_COMPRESSION = 2.4
+MIN_MEAN_LOGPROB = -1.0
+MAX_COMPRESSION_RATIO = 2.4
 STEADY_NO_SPEECH_PROBABILITY = 0.3
-"""Speech is never steady, so a steady sound needs less doubt."""
+"""The threshold for a sound of constant loudness, which speech never has."""
 FRAME = RATE // 20
 
 
@@ -25,7 +25,7 @@ def token_ids(tokenizer: Tokenizer) -> Int[np.ndarray, "tokens"]:
 
 
 def is_doubtful(samples: Samples, no_speech_probability: float) -> bool:
-    """Under a second the probability says little, as the model hears mostly padding."""
+    """Whether the sound may hold no speech. Under a second, the model hears too little to tell."""
     if len(samples) < RATE:
         return False
     threshold = STEADY_NO_SPEECH_PROBABILITY if _is_steady(samples) else NO_SPEECH_PROBABILITY
@@ -34,8 +34,8 @@ def is_doubtful(samples: Samples, no_speech_probability: float) -> bool:
 
 def is_invented(samples: Samples, text: str, mean_logprob: Callable[[], float]) -> bool:
     """For a doubtful sound: whether it is steady, or its text is repetitive or improbable."""
-    repeats = len(text.encode()) > MOST_COMPRESSION * len(zlib.compress(text.encode()))
-    return _is_steady(samples) or repeats or mean_logprob() < LEAST_MEAN_LOGPROB
+    repeats = len(text.encode()) > MAX_COMPRESSION_RATIO * len(zlib.compress(text.encode()))
+    return _is_steady(samples) or repeats or mean_logprob() < MIN_MEAN_LOGPROB
 
 
 def _is_steady(samples: Samples) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,8 +32,10 @@ from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.speech import SpeechToText
 from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
+    Inputs,
     Loss,
     Result,
     Samples,
@@ -41,7 +43,7 @@ from transformer_jax.tasks.base import (
     TaskAssets,
     sample_indices,
 )
-from transformer_jax.tasks.file_task import Chance, FileTask, named
+from transformer_jax.tasks.file_task import FileTask, Rng, file_field
 from transformer_jax.tasks.loss import token_loss
 from transformer_jax.tasks.speech import no_speech
 from transformer_jax.utils.extras import need
@@ -50,10 +52,10 @@ from transformer_jax.utils.flax import nnx
 log = logging.getLogger(__name__)
 
 SILENCE = 1e-4
-"""A piece with no louder sample gets no text, where the model would invent some."""
+"""A piece of audio with no louder sample than this gets no text. The model would invent some."""
 
 
-class SpeechRecognition(FileTask):
+class SpeechRecognition(FileTask[SpeechToText]):
     name = "speech-recognition"
     aliases = ("automatic-speech-recognition",)
     body = "speech encoder-decoder"
@@ -81,29 +83,29 @@ class SpeechRecognition(FileTask):
 
     @property
     def window(self) -> int:
-        """The samples that the encoder reads at once."""
+        """The number of audio samples that the encoder reads at once."""
         return 2 * sound.HOP * self.row_tokens
 
     @functools.cached_property
     def languages(self) -> dict[str, int]:
-        """Each code's token. A model of English alone has none."""
+        """The token of each language code. An English-only model has none."""
         prompts = self.facts.get("prompts", {})
         tokens = prompts.get("lang_to_id", {}) if prompts.get("is_multilingual") else {}
         return {name.strip("<|>"): token for name, token in sorted(tokens.items())}
 
     def prompt(self, language: str | None) -> list[int]:
-        """A language that is still to be detected gets a stand-in."""
-        prompts, known = self.facts["prompts"], self.languages or {"en": 0}
-        if language is not None and language not in known:
+        """The decoder's prompt. Without a language, it has a placeholder for the detected one."""
+        prompts, codes = self.facts["prompts"], self.languages or {"en": 0}
+        if language is not None and language not in codes:
             raise UserError(
-                f"This model has no decode.language={language}. {suggest(language, known)}"
+                f"This model has no decode.language={language}. {suggest(language, codes)}"
             )
-        told = (
-            [known.get(language or "", 0), prompts["task_to_id"]["transcribe"]]
+        task_ids = (
+            [codes.get(language or "", 0), prompts["task_to_id"]["transcribe"]]
             if self.languages
             else []
         )
-        return [self.tokenizer.start, *told, prompts["no_timestamps_token_id"]]
+        return [self.tokenizer.start, *task_ids, prompts["no_timestamps_token_id"]]
 
     def build(self, rngs: nnx.Rngs, compute: Compute) -> SpeechToText:
         return SpeechToText(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
@@ -122,7 +124,7 @@ class SpeechRecognition(FileTask):
     def as_row(self, example: Spoken) -> dict[str, Any]:
         return {"file": example.file, "text": example.text}
 
-    def _heard(self, samples: sound.Samples) -> Arrays:
+    def _features(self, samples: sound.Samples) -> Arrays:
         return {"sound": sound.log_mel(samples, 2 * self.row_tokens, self.setup.model.mel_bins)}
 
     def _ids(self, text: str) -> list[int]:
@@ -133,10 +135,10 @@ class SpeechRecognition(FileTask):
         return [*self.prompt(decode.language), *ids, self.tokenizer.end]
 
     def largest_row(self) -> Arrays:
-        return self._heard(np.zeros(0, np.float32)) | _targets([0], 1, self.context)
+        return self._features(np.zeros(0, np.float32)) | _targets([0], 1, self.context)
 
     def rooms(self, examples: Sequence[Spoken], training: bool) -> list[int]:
-        """What does not fit one window cannot be trained on, and is left out of a split's loss."""
+        """A recording beyond one window is refused in training, and skipped in a split's loss."""
         lengths = [len(self._ids(example.text)) - 1 for example in examples]
         long = [
             e
@@ -150,15 +152,19 @@ class SpeechRecognition(FileTask):
             log.warning("The loss leaves out %d recording(s) over %s.", len(long), limits)
         return [min(-(-max(lengths) // 8) * 8, self.context)] * len(examples)
 
-    def row(self, example: Spoken, room: int, chance: Chance) -> Arrays:
+    def row(self, example: Spoken, padded_size: int, rng: Rng) -> Arrays:
         ids, samples = self._ids(example.text), sound.open_sound(example.file)
-        fits = len(samples) <= self.window and len(ids) <= room + 1
-        return self._heard(samples[: self.window]) | _targets(
-            ids if fits else [0], len(self.prompt(None)), room
+        fits = len(samples) <= self.window and len(ids) <= padded_size + 1
+        return self._features(samples[: self.window]) | _targets(
+            ids if fits else [0], len(self.prompt(None)), padded_size
         )
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self,
+        model: SpeechToText,
+        batch: Batch,
+        dropout_key: Key = None,
+        label_smoothing: float = 0.0,
     ) -> Loss:
         keys, inputs = split(dropout_key, 2), jnp.asarray(batch["inputs"])
         encoded = model.encode(batch["sound"], keys[0])
@@ -166,20 +172,17 @@ class SpeechRecognition(FileTask):
             tokens = jnp.array(list(self.languages.values()))
             logits = _first_logits(model, encoded, self.tokenizer.start)
             inputs = inputs.at[:, 1].set(tokens[logits[:, tokens].argmax(axis=1)])
-        hidden, labelled = (
-            model.hidden(encoded, inputs, keys[1]),
-            (batch["targets"], batch["weights"]),
-        )
-        return token_loss(model.output_layer(hidden), *labelled, label_smoothing)
+        output = model.output_layer(model.hidden(encoded, inputs, keys[1]))
+        return token_loss(output, batch["targets"], batch["weights"], label_smoothing)
 
-    def _written(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    def _transcribe(
+        self, model: SpeechToText, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> Iterator[tuple[int, str, list[int]]]:
         """For each piece that holds speech: its input's number, the language and the new ids."""
         pieces = (
             (number, piece)
-            for number, given in inputs.items()
-            for piece in sound.pieces(sound.open_sound(given), self.window)
+            for number, source in inputs.items()
+            for piece in sound.pieces(sound.open_sound(source), self.window)
             if np.abs(piece).max(initial=0) > SILENCE
         )
         length, codes = len(self.prompt(decode.language)), list(self.languages or ["en"])
@@ -187,88 +190,100 @@ class SpeechRecognition(FileTask):
         timestamps = range(self.facts["prompts"]["no_timestamps_token_id"] + 1, self.vocabulary)
         decode = decode.replace(banned_tokens=(*(decode.banned_tokens or ()), *timestamps))
         language_tokens = np.array(list(self.languages.values()) or [0])
-        how = self.tokenizer.start, language_tokens, no_speech.token_ids(self.tokenizer)
+        token_ids = self.tokenizer.start, language_tokens, no_speech.token_ids(self.tokenizer)
         spoken: dict[int, str] = {}  # A recording's first piece of speech decides its language.
         while chunk := list(itertools.islice(pieces, 8 * mesh.size)):
-            numbers, rows = [n for n, _ in chunk], [self._heard(piece) for _, piece in chunk]
-            heard = in_rows(lambda batch: _listen(model, batch["sound"], *how), mesh, rows, 8)
-            encoded, likeliest, doubts = zip(*heard, strict=True)
-            doubtful = list(map(no_speech.is_doubtful, (piece for _, piece in chunk), doubts))
+            numbers, rows = [n for n, _ in chunk], [self._features(piece) for _, piece in chunk]
+            outputs = in_rows(
+                lambda batch: _encode_and_detect(model, batch["sound"], *token_ids), mesh, rows, 8
+            )
+            encoded, likeliest, no_speech_probabilities = zip(*outputs, strict=True)
+            doubtful = list(
+                map(no_speech.is_doubtful, (piece for _, piece in chunk), no_speech_probabilities)
+            )
             languages = []
             for number, index, is_doubtful in zip(numbers, likeliest, doubtful, strict=True):
                 languages.append(spoken.get(number, decode.language or codes[index]))
                 if not is_doubtful:
                     spoken[number] = languages[-1]
             prompts = list(map(self.prompt, languages))
-            found = generate_all(
+            generated = generate_all(
                 model, mesh, prompts, [limit] * len(chunk), numbers, 0, decode, None, encoded
             )
-            for i, ids in enumerate(found):
+            for i, ids in enumerate(generated):
                 logprob = functools.partial(self._logprob, model, mesh, encoded[i], prompts[i], ids)
                 text = self.tokenizer.decode(ids)
                 if not (doubtful[i] and no_speech.is_invented(chunk[i][1], text, logprob)):
                     yield numbers[i], languages[i], ids
 
     def _logprob(
-        self, model: Any, mesh: Mesh, encoded: np.ndarray, prompt: list[int], ids: list[int]
+        self,
+        model: SpeechToText,
+        mesh: Mesh,
+        encoded: np.ndarray,
+        prompt: list[int],
+        ids: list[int],
     ) -> float:
-        """The mean log-probability of the tokens that were written."""
+        """The mean log-probability of the generated tokens."""
         row = {"encoded": encoded, **_targets([*prompt, *ids], len(prompt), self.context)}
         return float(in_rows(lambda batch: _mean_logprob(model, batch), mesh, [row], 1)[0])
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: SpeechToText, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         results: dict[int, Result] = {
-            n: named(given) | {"text": "", "language": decode.language}
-            for n, given in inputs.items()
+            n: file_field(source) | {"text": "", "language": decode.language}
+            for n, source in inputs.items()
         }
-        for number, language, ids in self._written(model, mesh, inputs, decode):
+        for number, language, ids in self._transcribe(model, mesh, inputs, decode):
             text = results[number]["text"] + self.tokenizer.decode(ids)
             results[number] |= {"text": text.strip(), "language": language}
         return list(results.values())
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Spoken], loss: float
+        self, model: SpeechToText, mesh: Mesh, examples: Sequence[Spoken], loss: float
     ) -> tuple[Scores, Samples]:
-        told = self.predict(
+        results = self.predict(
             model, mesh, dict(enumerate(e.file for e in examples)), self.setup.decode
         )
-        return error_rates([e.text for e in examples], [result["text"] for result in told]), [
+        return error_rates([e.text for e in examples], [result["text"] for result in results]), [
             {
                 "file": os.path.basename(examples[i].file),
-                "output": told[i]["text"],
+                "output": results[i]["text"],
                 "reference": examples[i].text,
             }
-            for i in sample_indices(len(told))
+            for i in sample_indices(len(results))
         ]
 
     def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
+        self, model: SpeechToText, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
         """The sound is shown in steps of 0.2 seconds, and the padding after it as one."""
         samples = sound.open_sound(given)
         if len(samples) > self.window or np.abs(samples).max(initial=0) <= SILENCE:
             raise UserError(
                 f"Only up to {self.window / sound.RATE:g} seconds of speech can be shown."
             )
-        if not (written_pieces := list(self._written(model, mesh, {0: samples}, decode))):
+        if not (transcribed := list(self._transcribe(model, mesh, {0: samples}, decode))):
             raise UserError("The model hears no speech in this recording.")
-        ((_, language, ids),) = written_pieces
+        ((_, language, ids),) = transcribed
         prompt = self.prompt(language)
         fed = [*prompt, *ids[:-1]]
         weights = attention_views.weights_of_one(
-            model, [self._heard(samples)["sound"], fed], skipped="encoder"
+            model, [self._features(samples)["sound"], fed], skipped="encoder"
         )
         firsts = range(0, min(len(samples) // (2 * sound.HOP) + 11, self.row_tokens), 10)
         times = Spelled([f"{first / 50:.1f} s" for first in firsts], list(firsts))
-        before, written = spell(self.tokenizer, fed), spell(self.tokenizer, [*prompt[1:], *ids])
-        return attention_views.labelled(weights, decoder=(before, before), cross=(written, times))
+        before, predicted = spell(self.tokenizer, fed), spell(self.tokenizer, [*prompt[1:], *ids])
+        return attention_views.labelled(weights, decoder=(before, before), cross=(predicted, times))
 
 
-def _targets(ids: Sequence[int], prompt: int, room: int) -> Arrays:
-    places, padded = np.arange(room), np.pad(np.array(ids, np.int32), (0, room + 1 - len(ids)))
-    weights = (places >= prompt - 1) & (places < len(ids) - 1)
+def _targets(ids: Sequence[int], prompt: int, length: int) -> Arrays:
+    positions, padded = (
+        np.arange(length),
+        np.pad(np.array(ids, np.int32), (0, length + 1 - len(ids))),
+    )
+    weights = (positions >= prompt - 1) & (positions < len(ids) - 1)
     return {"inputs": padded[:-1], "targets": padded[1:], "weights": weights.astype(np.float32)}
 
 
@@ -280,15 +295,15 @@ def _first_logits(
 
 
 @jax.jit
-def _listen(
-    model: SpeechToText, heard: Array, start: int, languages: Array, silent: Array
+def _encode_and_detect(
+    model: SpeechToText, log_mel: Array, start: int, languages: Array, no_speech_ids: Array
 ) -> tuple[Vectors, Int[Array, "batch"], Float[Array, "batch"]]:
     """The encoded sound, its likeliest language, and the probability that it has no speech."""
-    encoded = model.encode(heard)
+    encoded = model.encode(log_mel)
     logits = _first_logits(model, encoded, start)
-    doubt = jax.nn.softmax(logits)[:, silent].sum(axis=1)
-    found = encoded, logits[:, languages].argmax(axis=1), doubt
-    return jax.tree.map(sharding.constrain, found)  # type: ignore[no-any-return]
+    no_speech_probability = jax.nn.softmax(logits)[:, no_speech_ids].sum(axis=1)
+    outputs = encoded, logits[:, languages].argmax(axis=1), no_speech_probability
+    return jax.tree.map(sharding.constrain, outputs)  # type: ignore[no-any-return]
 
 
 @jax.jit
@@ -300,7 +315,7 @@ def _mean_logprob(model: SpeechToText, batch: Batch) -> Float[Array, "batch"]:
 
 
 def error_rates(references: Sequence[str], outputs: Sequence[str]) -> Scores:
-    """Of words and of characters, without case or punctuation. Numbers stay as they are spelled."""
+    """Word and character error rates, ignoring case and punctuation. Numbers are not normalised."""
 
     def plain(text: str) -> str:
         text = regex.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())

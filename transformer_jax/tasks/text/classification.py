@@ -1,7 +1,7 @@
 """One label for a text or a pair of texts, or as in STS-B, one number."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,13 +15,16 @@ from transformer_jax.data.formats.contents import Content
 from transformer_jax.data.formats.numbers import number
 from transformer_jax.data.formats.records import record_maker
 from transformer_jax.data.formats.tables import Record
+from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
-from transformer_jax.tasks.text import encoder_task
-from transformer_jax.tasks.text.encoder_task import Encoded, EncoderTask
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.tasks.base import Batch, Inputs, Loss, Result, Samples, Scores, sample_indices
+from transformer_jax.tasks.labels import choose_labels, class_scores, softmax
+from transformer_jax.tasks.loss import cross_entropy
+from transformer_jax.tasks.text.encoder_task import EncoderTask
 
 FIELDS = {2: columns.LABELLED, 3: columns.LABELLED_PAIRS}
 
@@ -30,6 +33,8 @@ class Classification(EncoderTask):
     name = "classification"
     aliases = ("text-classification", "sentiment-analysis", "sentiment")
     head = "classes"
+    per_example = ("targets", "weights")
+    plot = "bars"
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Record]:
@@ -51,16 +56,16 @@ class Classification(EncoderTask):
 
     @classmethod
     def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
-        names, known = {example[-1] for example in examples}, facts.get("classes", [])
+        names, pretrained = {example[-1] for example in examples}, facts.get("classes", [])
         if labels.are_scores(names):
-            classes = known if len(known) == 1 else ["score"]
+            classes = pretrained if len(pretrained) == 1 else ["score"]
         elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
             raise UserError(
                 f"The {len(examples)} examples have {len(names)} different label(s), such as "
                 f"{min(names)[:40]!r}. Name the text and then the label with data.columns."
             )
         else:
-            classes = encoder_task.choose_labels(names, known)
+            classes = choose_labels(names, pretrained)
         return {"classes": classes, "pairs": len(examples[0]) == 3}
 
     def as_row(self, example: Record) -> dict[str, Any]:
@@ -69,65 +74,71 @@ class Classification(EncoderTask):
     def targets(self, examples: Sequence[Record]) -> np.ndarray:
         names = [example[-1] for example in examples]
         if len(self.labels) > 1:
-            numbers = encoder_task.label_numbers(names, self.labels)
+            numbers = self.label_ids(names)
             return np.array([numbers[name] for name in names])
         if wrong := [name for name in names if not math.isfinite(number(name))]:
             raise UserError(f"This model predicts a number, and the data has {wrong[0]!r} for one.")
         return np.array(list(map(number, names)), np.float32)
 
-    def encode(self, examples: Sequence[Record]) -> Iterator[Encoded]:
+    def encode(self, examples: Sequence[Record]) -> Iterator[Arrays]:
         rows = self.framed(dict(enumerate(map(self.texts, examples))))
         for row, target in zip(rows, self.targets(examples), strict=True):
-            first = np.arange(np.size(row["ids"])) == 0
-            labelled = {"targets": first * target, "weights": first.astype(np.float32)}
-            yield {"inputs": row["ids"], "types": row["types"], **labelled}
+            yield {"inputs": row["ids"], "types": row["types"], "targets": target, "weights": 1.0}
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self,
+        model: TextEncoder,
+        batch: Batch,
+        dropout_key: Key = None,
+        label_smoothing: float = 0.0,
     ) -> Loss:
+        """The cross-entropy, or for a number, the squared error."""
+        logits = self.example_logits(model, batch, dropout_key)
         if len(self.labels) != 1:
-            return super().loss(model, batch, dropout_key, label_smoothing)
-        errors = self.logits(model, batch, dropout_key)[..., 0] - batch["targets"]
+            return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
+        errors = logits[..., 0] - batch["targets"]
         total = jnp.sum(batch["weights"] * errors**2)
         return Loss(total, total, jnp.sum(batch["weights"]))
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         logits = self.predict_logits(
-            model, mesh, {n: self._parts(n, given) for n, given in inputs.items()}
+            model, mesh, {n: self._parts(n, value) for n, value in inputs.items()}
         )
         if len(self.labels) == 1:
             return [{"score": float(row[0])} for row in logits]
-        chances = map(encoder_task.softmax, logits)
-        return [{"label": self.labels[row.argmax()], "score": float(row.max())} for row in chances]
+        probabilities = map(softmax, logits)
+        return [
+            {"label": self.labels[row.argmax()], "score": float(row.max())} for row in probabilities
+        ]
 
-    def _parts(self, number: int, given: Any) -> Sequence[str]:
-        """A tab parts a pair, unless the model is known to take single texts."""
+    def _parts(self, number: int, value: Any) -> Sequence[str]:
+        """A tab separates the texts of a pair, unless the model is known to take single texts."""
         pairs = self.facts.get("pairs")
         parts = (
-            given.split("\t", 1 if pairs is not False else 0) if isinstance(given, str) else given
+            value.split("\t", 1 if pairs is not False else 0) if isinstance(value, str) else value
         )
         counts = {True: (2,), False: (1,), None: (1, 2)}[pairs]
         if not (isinstance(parts, list | tuple) and len(parts) in counts):
-            wanted = "two texts, with a tab between them" if pairs else "one text"
-            raise UserError(f"Input {number + 1} must be {wanted}.")
+            expected = "two texts, with a tab between them" if pairs else "one text"
+            raise UserError(f"Input {number + 1} must be {expected}.")
         return list(map(str, parts))
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Record], loss: float
+        self, model: TextEncoder, mesh: Mesh, examples: Sequence[Record], loss: float
     ) -> tuple[Scores, Samples]:
         logits = np.array(
             self.predict_logits(model, mesh, dict(enumerate(map(self.texts, examples))))
         )
         if len(self.labels) == 1:
             scores = {"pearson": _correlation(logits[:, 0], self.targets(examples))}
-            told = [f"{value:.2f}" for value in logits[:, 0]]
+            outputs = [f"{value:.2f}" for value in logits[:, 0]]
         else:
             scores = class_scores(self.targets(examples), logits.argmax(axis=1), len(self.labels))
-            told = [self.labels[best] for best in logits.argmax(axis=1)]
+            outputs = [self.labels[best] for best in logits.argmax(axis=1)]
         return scores, [
-            self.as_row(examples[i]) | {"output": told[i]} for i in sample_indices(len(told))
+            self.as_row(examples[i]) | {"output": outputs[i]} for i in sample_indices(len(outputs))
         ]
 
     def is_one(self, inputs: Any) -> bool:
@@ -150,29 +161,16 @@ def _fields_of(spec: str, config: DataConfig) -> columns.Fields:
                 "the label."
             )
         return FIELDS[count]
-    found = sources.first_columns(spec, config, *FIELDS.values())
-    header = [column.title or "" for column in found]
+    table_columns = sources.first_columns(spec, config, *FIELDS.values())
+    header = [column.title or "" for column in table_columns]
     if columns.has_names(header, FIELDS[3]):
         return FIELDS[3]
     if match_names(header, FIELDS[2])[0] is not None:
         return FIELDS[2]
-    texts = [c for c in found[:-1] if c.content is Content.TEXT and not c.is_metadata]
-    return FIELDS[3 if len(texts) == 2 and not contents.holds_prose(found[-1].values) else 2]
-
-
-def class_scores(truth: np.ndarray, told: np.ndarray, classes: int) -> Scores:
-    """With two classes, F1 is the second one's. With more, it is the mean over those that occur."""
-    right, true, chosen = (
-        np.bincount(x, minlength=classes) for x in (truth[truth == told], truth, told)
-    )
-    f1 = 2 * right / np.maximum(true + chosen, 1)
-    count = float(len(truth))
-    spread = math.sqrt((count**2 - true @ true) * (count**2 - chosen @ chosen))
-    return {
-        "accuracy": float(right.sum() / count),
-        "f1": float(f1[1] if classes == 2 else f1[true + chosen > 0].mean()),
-        "matthews": float((right.sum() * count - true @ chosen) / spread) if spread else 0.0,
-    }
+    texts = [c for c in table_columns[:-1] if c.content is Content.TEXT and not c.is_metadata]
+    return FIELDS[
+        3 if len(texts) == 2 and not contents.holds_prose(table_columns[-1].values) else 2
+    ]
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -1,7 +1,6 @@
 """One vector for a text. This task only predicts."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +8,37 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.errors import UserError
+from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import run_encoder
 from transformer_jax.models.encoder import TextEncoder, first_vectors
-from transformer_jax.tasks.base import Batch, Result, texts_of
-from transformer_jax.tasks.text.encoder_task import EncoderTask
+from transformer_jax.tasks.attention_views import View
+from transformer_jax.tasks.base import Batch, Inputs, Result, Task, texts_of
+from transformer_jax.tasks.text.encoder_inputs import attention_on_text, frame_texts
+from transformer_jax.utils.flax import nnx
 
 
-def _refuse(*_: Any) -> NoReturn:
-    raise UserError(
-        "The task embedding only predicts. To train or score an encoder, use classification or "
-        "masked-lm; `predict --task embedding` then gives that run's vectors."
-    )
-
-
-class SentenceEmbedding(EncoderTask):
+class SentenceEmbedding(Task[TextEncoder]):
     name = "embedding"
     aliases = ("embeddings", "feature-extraction")
+    body = "encoder"
     head = None
-    read = texts = encode = assess = staticmethod(_refuse)  # type: ignore[assignment]
+
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> TextEncoder:
+        return TextEncoder(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+
+    def attention(
+        self, model: TextEncoder, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
+        return attention_on_text(model, self.tokenizer, given)
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
-        items: dict[int, Sequence[str]] = {
-            n: [t] for n, t in zip(inputs, texts_of(inputs), strict=True)
-        }
-        vectors = run_encoder(_pooled, model, mesh, self.framed(items))
+        items = {number: [text] for number, text in zip(inputs, texts_of(inputs), strict=True)}
+        vectors = run_encoder(
+            _pooled, model, mesh, frame_texts(self.tokenizer, self.context, items)
+        )
         return [{"embedding": vector.tolist()} for vector in vectors]
 
     def brief(self, result: Result) -> np.ndarray:

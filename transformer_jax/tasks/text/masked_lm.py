@@ -25,7 +25,7 @@ from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import Batch, Inputs, Result, Samples, texts_of
 from transformer_jax.tasks.text.batching import Batching, MaskedDocuments
 from transformer_jax.tasks.text.corpus_task import CorpusTask
-from transformer_jax.tasks.text.encoder_task import encoder_views
+from transformer_jax.tasks.text.encoder_inputs import attention_on_ids, max_text_length
 from transformer_jax.utils.flax import nnx
 
 GAP = re.compile(r"\[MASK\]|<mask>")
@@ -79,7 +79,7 @@ class MaskedLanguageModelling(CorpusTask[TextEncoder]):
     def attention(
         self, model: TextEncoder, mesh: Mesh, given: Any, decode: DecodeConfig
     ) -> list[View]:
-        return encoder_views(self, model, [self._encode(*texts_of({0: given}))[0]])
+        return attention_on_ids(model, self.tokenizer, [self._encode(*texts_of({0: given}))[0]])
 
     def _encode(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and the positions of the gaps among them."""
@@ -97,7 +97,7 @@ class MaskedLanguageModelling(CorpusTask[TextEncoder]):
         (ids, positions), frame = self._encode(text), self.tokenizer.frame
         if not positions:
             raise UserError(f"Input {number + 1} has no gap to fill. Mark one with [MASK].")
-        max_length = max(self.context - len(frame([])[0]), 1)
+        max_length = max_text_length(self.tokenizer, self.context)
         starts = (
             max(min(position - max_length // 2, len(ids) - max_length), 0) for position in positions
         )

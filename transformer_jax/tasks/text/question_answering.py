@@ -5,7 +5,7 @@ import re
 import statistics
 import string
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,15 +14,17 @@ from jax.sharding import Mesh
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats.questions import Question, read_questions
+from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.tokenizers.offsets import Span, token_spans
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import head_logits
 from transformer_jax.layers.dropout import Key
-from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.tasks.base import Batch, Inputs, Loss, Result, Samples, Scores, sample_indices
+from transformer_jax.tasks.labels import softmax
 from transformer_jax.tasks.loss import cross_entropy
-from transformer_jax.tasks.text import encoder_task
-from transformer_jax.tasks.text.encoder_task import Encoded, EncoderTask
+from transformer_jax.tasks.text.encoder_task import EncoderTask
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Window(NamedTuple):
     offset: int
     """Where its part of the context begins among the ids."""
     spans: list[Span]
-    """The characters of each token of that part."""
+    """The character range in the context of each token of that part."""
 
 
 class QuestionAnswering(EncoderTask):
@@ -44,6 +46,7 @@ class QuestionAnswering(EncoderTask):
     aliases = ("qa",)
     head = "spans"
     packs = False  # The softmax is over a whole row.
+    per_example = ("starts", "ends", "weights")
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Question]:
@@ -54,70 +57,71 @@ class QuestionAnswering(EncoderTask):
         return example.context, example.question
 
     def windows(self, question: str, context: str) -> Iterator[Window]:
-        asked, ids = self.tokenizer.encode_batch([question.strip(), context])
+        question_ids, ids = self.tokenizer.encode_batch([question.strip(), context])
         frame, length = self.tokenizer.frame, min(self.context, WINDOW)
-        if len(asked) > length // 2:
-            log.warning("A question of %d tokens is cut to %d.", len(asked), length // 2)
-            del asked[length // 2 :]
-        spans, room = (
-            token_spans(self.tokenizer, context, ids),
-            max(length - len(frame(asked, [])[0]), 1),
-        )
-        overlap, offset = min(OVERLAP, room // 2), len(frame.before + asked + frame.between)
-        for start in range(0, max(len(ids) - overlap, 1), room - overlap):
+        if len(question_ids) > length // 2:
+            log.warning("A question of %d tokens is cut to %d.", len(question_ids), length // 2)
+            del question_ids[length // 2 :]
+        spans = token_spans(self.tokenizer, context, ids)
+        size = max(length - len(frame(question_ids, [])[0]), 1)
+        overlap, offset = min(OVERLAP, size // 2), len(frame.before + question_ids + frame.between)
+        for start in range(0, max(len(ids) - overlap, 1), size - overlap):
             yield Window(
-                *frame(asked, ids[start : start + room]), offset, spans[start : start + room]
+                *frame(question_ids, ids[start : start + size]), offset, spans[start : start + size]
             )
 
-    def encode(self, examples: Sequence[Question]) -> Iterator[Encoded]:
-        """A window without the whole answer points at its first token."""
+    def encode(self, examples: Sequence[Question]) -> Iterator[Arrays]:
+        """A window that lacks the whole answer has its own first token as the target."""
         for context, question, (answer, *_), start in examples:
             end = start + len(answer)
             for ids, types, offset, spans in self.windows(question, context):
                 inside = [i for i, span in enumerate(spans) if span[0] < end and span[1] > start]
                 whole = inside and spans[0][0] <= start and spans[-1][1] >= end
-                targets, weights = np.zeros(len(ids), int), np.zeros(len(ids), np.float32)
-                # The row's two targets ride in its first two places.
-                targets[:2] = (offset + inside[0], offset + inside[-1]) if whole else 0
-                weights[0] = 1
-                yield {"inputs": ids, "types": types, "targets": targets, "weights": weights}
+                first, last = (offset + inside[0], offset + inside[-1]) if whole else (0, 0)
+                yield {"inputs": ids, "types": types, "starts": first, "ends": last, "weights": 1.0}
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self,
+        model: TextEncoder,
+        batch: Batch,
+        dropout_key: Key = None,
+        label_smoothing: float = 0.0,
     ) -> Loss:
-        """The mean of the start's and the end's. Smoothing would give padding a share."""
+        """The mean of the start's and the end's cross-entropy. Smoothing would reward padding."""
         logits = self.logits(model, batch, dropout_key).astype(jnp.float32).swapaxes(1, 2)
         logits = jnp.where(batch["segments"][:, None] > 0, logits, -1e9)
-        weights = jnp.repeat(batch["weights"][:, :1], 2, axis=1) / 2
-        return cross_entropy(logits, batch["targets"][:, :2], weights)
+        targets = jnp.hstack([batch["starts"], batch["ends"]])
+        return cross_entropy(logits, targets, jnp.repeat(batch["weights"], 2, axis=1) / 2)
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
-        pairs = [_question_and_context(number, given) for number, given in inputs.items()]
+        pairs = [_question_and_context(number, value) for number, value in inputs.items()]
         windows = [list(self.windows(*pair)) for pair in pairs]
-        rows = [{"ids": w.ids, "types": w.types} for own in windows for w in own]
+        rows = [{"ids": w.ids, "types": w.types} for group in windows for w in group]
         logits = iter(head_logits(model, mesh, rows))
         results = []
-        for (_, context), own in zip(pairs, windows, strict=True):
-            _, score, start, end = max(_best_span(window, next(logits)) for window in own)
+        for (_, context), group in zip(pairs, windows, strict=True):
+            _, score, start, end = max(_best_span(window, next(logits)) for window in group)
             results.append(
                 {"answer": context[start:end], "score": score, "start": start, "end": end}
             )
         return results
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Question], loss: float
+        self, model: TextEncoder, mesh: Mesh, examples: Sequence[Question], loss: float
     ) -> tuple[Scores, Samples]:
         inputs = {i: (example.question, example.context) for i, example in enumerate(examples)}
-        told = [result["answer"] for result in self.predict(model, mesh, inputs, self.setup.decode)]
-        return answer_scores([example.answers for example in examples], told), [
+        outputs = [
+            result["answer"] for result in self.predict(model, mesh, inputs, self.setup.decode)
+        ]
+        return answer_scores([example.answers for example in examples], outputs), [
             {
                 "question": examples[i].question,
-                "output": told[i],
+                "output": outputs[i],
                 "reference": examples[i].answers[0],
             }
-            for i in sample_indices(len(told))
+            for i in sample_indices(len(outputs))
         ]
 
     def is_one(self, inputs: Any) -> bool:
@@ -130,26 +134,26 @@ class QuestionAnswering(EncoderTask):
         return str(result["answer"])
 
 
-def _question_and_context(number: int, given: Any) -> tuple[str, str]:
-    match given.split("\t", 1) if isinstance(given, str) else given:
+def _question_and_context(number: int, value: Any) -> tuple[str, str]:
+    match value.split("\t", 1) if isinstance(value, str) else value:
         case [str(question), str(context)] | {"question": str(question), "context": str(context)}:
             return question, context
     raise UserError(f"Input {number + 1} must be a question and its context, with a tab between.")
 
 
 def _best_span(window: Window, logits: np.ndarray) -> tuple[float, float, int, int]:
-    """The sum of its logits, by which windows compete; its probability; and its characters."""
+    """The best span's summed logits, which rank the windows, its probability, start and end."""
     if not window.spans:
         return -np.inf, 0.0, 0, 0
     starts, ends = logits[window.offset : window.offset + len(window.spans)].T
     length = np.arange(len(ends)) - np.arange(len(starts))[:, None]
     sums = np.where((length >= 0) & (length < LONGEST_ANSWER), starts[:, None] + ends, -np.inf)
     first, last = divmod(int(sums.argmax()), len(ends))
-    chance = encoder_task.softmax(starts)[first] * encoder_task.softmax(ends)[last]
-    return float(sums.max()), float(chance), window.spans[first][0], window.spans[last][1]
+    probability = softmax(starts)[first] * softmax(ends)[last]
+    return float(sums.max()), float(probability), window.spans[first][0], window.spans[last][1]
 
 
-def answer_scores(truth: Sequence[Sequence[str]], told: Sequence[str]) -> Scores:
+def answer_scores(truth: Sequence[Sequence[str]], outputs: Sequence[str]) -> Scores:
     """SQuAD's scores, from 0 to 1: case, punctuation and articles do not count."""
 
     def words(text: str) -> list[str]:
@@ -160,9 +164,12 @@ def answer_scores(truth: Sequence[Sequence[str]], told: Sequence[str]) -> Scores
         return 2 * (Counter(a) & Counter(b)).total() / (len(a) + len(b)) if a or b else 1.0
 
     pairs = [
-        (words(text), list(map(words, right))) for text, right in zip(told, truth, strict=True)
+        (words(text), list(map(words, references)))
+        for text, references in zip(outputs, truth, strict=True)
     ]
     return {
-        "exact_match": statistics.fmean(own in right for own, right in pairs),
-        "f1": statistics.fmean(max(overlap(own, r) for r in right) for own, right in pairs),
+        "exact_match": statistics.fmean(answer in references for answer, references in pairs),
+        "f1": statistics.fmean(
+            max(overlap(answer, r) for r in references) for answer, references in pairs
+        ),
     }

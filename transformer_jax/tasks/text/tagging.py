@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,15 @@ from jax.sharding import Mesh
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats.tagged import Tagged, read_tagged
+from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.tokenizers.offsets import Span, token_spans
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
-from transformer_jax.tasks.text import encoder_task
-from transformer_jax.tasks.text.encoder_task import Encoded
-from transformer_jax.tasks.text.token_labels import TokenTask
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.tasks.base import Inputs, Result, Samples, Scores, sample_indices, texts_of
+from transformer_jax.tasks.labels import choose_labels
+from transformer_jax.tasks.text.encoder_task import EncoderTask
+from transformer_jax.tasks.text.token_windows import TokenWindows
 
 WORDS = regex.compile(r"\p{Han}|[[\p{L}\p{M}\p{N}\u200c\u200d]--\p{Han}]+|\S", regex.VERSION1)
 """Words in raw text. A word of an annotated file, such as `U.S.`, may be several of these."""
@@ -29,9 +31,10 @@ class Entity(NamedTuple):
     last: int
 
 
-class Tagging(TokenTask):
+class Tagging(EncoderTask):
     name = "tagging"
     aliases = ("token-classification", "ner")
+    head = "tags"
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Tagged]:
@@ -44,7 +47,7 @@ class Tagging(TokenTask):
     @classmethod
     def learn(cls, examples: Sequence[Tagged], facts: dict[str, Any]) -> dict[str, Any]:
         tags = {tag for example in examples for tag in example.tags}
-        names = encoder_task.choose_labels(tags, facts.get("tags", []))
+        names = choose_labels(tags, facts.get("tags", []))
         is_resumed = names == facts.get("tags") and all(map(str.isdecimal, names))
         if all(regex.fullmatch(r"(LABEL_)?-?\d+", name) for name in names) and not is_resumed:
             raise UserError(
@@ -64,40 +67,40 @@ class Tagging(TokenTask):
             for first, (_, end) in zip(firsts, words, strict=True)
         ]
 
-    def encode(self, examples: Sequence[Tagged]) -> Iterator[Encoded]:
-        numbers = encoder_task.label_numbers((t for e in examples for t in e.tags), self.labels)
+    def encode(self, examples: Sequence[Tagged]) -> Iterator[Arrays]:
+        numbers = self.label_ids(t for e in examples for t in e.tags)
         inside = {
             i: self.labels.index(f"I-{name[2:]}")
             for i, name in enumerate(self.labels)
             if f"I-{name[2:]}" in self.labels
         }
         for example in examples:
-            (text,), own = self.texts(example), _spans_of(example.tokens)
+            (text,), token_ranges = self.texts(example), _spans_of(example.tokens)
             words = [match.span() for match in WORDS.finditer(text)]
             ids, firsts = self._tokenise(text, words)
             targets, weights = np.zeros(len(ids), int), np.zeros(len(ids), np.float32)
             for (start, _), first in reversed(list(zip(words, firsts, strict=True))):
                 if first is not None:
-                    word = bisect.bisect_right(own, (start, len(text))) - 1
+                    word = bisect.bisect_right(token_ranges, (start, len(text))) - 1
                     tag = numbers[example.tags[word]]
-                    targets[first] = tag if start == own[word][0] else inside.get(tag, tag)
+                    targets[first] = tag if start == token_ranges[word][0] else inside.get(tag, tag)
                     weights[first] = 1
-            yield from self.in_windows(ids, targets, weights)
+            yield from TokenWindows(self).examples(ids, targets, weights)
 
     def _tag(
-        self, model: Any, mesh: Mesh, texts: Sequence[str], words: Sequence[Sequence[Span]]
+        self, model: TextEncoder, mesh: Mesh, texts: Sequence[str], words: Sequence[Sequence[Span]]
     ) -> list[list[tuple[str, float]]]:
         """Each word's tag and its probability, which are those of its first token."""
         tokenised = list(map(self._tokenise, texts, words))
-        found = []
-        every = self.chances(model, mesh, [ids for ids, _ in tokenised])
-        for (_, firsts), chances in zip(tokenised, every, strict=True):
-            tags = [(self.labels[row.argmax()], float(row.max())) for row in chances]
-            found.append([("O", 1.0) if first is None else tags[first] for first in firsts])
-        return found
+        tagged = []
+        by_text = TokenWindows(self).probabilities(model, mesh, [ids for ids, _ in tokenised])
+        for (_, firsts), probabilities in zip(tokenised, by_text, strict=True):
+            tags = [(self.labels[row.argmax()], float(row.max())) for row in probabilities]
+            tagged.append([("O", 1.0) if first is None else tags[first] for first in firsts])
+        return tagged
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         texts = texts_of(inputs)
         words = [[match.span() for match in WORDS.finditer(text)] for text in texts]
@@ -105,11 +108,11 @@ class Tagging(TokenTask):
         for text, spans, tagged in zip(
             texts, words, self._tag(model, mesh, texts, words), strict=True
         ):
-            found = []
+            text_entities = []
             for label, first, last in entities([tag for tag, _ in tagged]):
                 start, end = spans[first][0], spans[last][1]
-                score = float(np.mean([chance for _, chance in tagged[first : last + 1]]))
-                found.append(
+                score = float(np.mean([probability for _, probability in tagged[first : last + 1]]))
+                text_entities.append(
                     {
                         "label": label,
                         "text": text[start:end],
@@ -118,16 +121,16 @@ class Tagging(TokenTask):
                         "score": score,
                     }
                 )
-            results.append({"entities": found})
+            results.append({"entities": text_entities})
         return results
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Tagged], loss: float
+        self, model: TextEncoder, mesh: Mesh, examples: Sequence[Tagged], loss: float
     ) -> tuple[Scores, Samples]:
-        numbers = encoder_task.label_numbers((t for e in examples for t in e.tags), self.labels)
+        numbers = self.label_ids(t for e in examples for t in e.tags)
         truth = [[self.labels[numbers[tag]] for tag in example.tags] for example in examples]
         texts, words = [self.texts(e)[0] for e in examples], [_spans_of(e.tokens) for e in examples]
-        told = [[tag for tag, _ in tagged] for tagged in self._tag(model, mesh, texts, words)]
+        predicted = [[tag for tag, _ in tagged] for tagged in self._tag(model, mesh, texts, words)]
 
         def listed(i: int, tags: list[str]) -> str:
             return "; ".join(
@@ -135,8 +138,8 @@ class Tagging(TokenTask):
                 for e in entities(tags)
             )
 
-        return entity_scores(truth, told), [
-            {"text": texts[i], "output": listed(i, told[i]), "reference": listed(i, truth[i])}
+        return entity_scores(truth, predicted), [
+            {"text": texts[i], "output": listed(i, predicted[i]), "reference": listed(i, truth[i])}
             for i in sample_indices(len(texts))
         ]
 
@@ -148,34 +151,34 @@ class Tagging(TokenTask):
 
 
 def _spans_of(words: Sequence[str]) -> list[Span]:
-    """Of words that are joined by spaces."""
+    """The character range of each word, once they are joined by spaces."""
     ends = itertools.accumulate(len(word) + 1 for word in words)
     return [(end - len(word) - 1, end - 1) for word, end in zip(words, ends, strict=True)]
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
     """As CoNLL's scorer reads tags: a stray `I-` begins an entity. A plain tag is one by itself."""
-    found: list[Entity] = []
+    result: list[Entity] = []
     is_open = False
-    for place, tag in enumerate(tags):
+    for index, tag in enumerate(tags):
         mark, label = (tag[0], tag[2:]) if regex.match("[BIESLU]-.", tag) else ("S", tag)
-        if is_open and mark in "IEL" and found[-1].label == label:
-            found[-1] = found[-1]._replace(last=place)
+        if is_open and mark in "IEL" and result[-1].label == label:
+            result[-1] = result[-1]._replace(last=index)
         elif tag not in ("O", "0"):
-            found.append(Entity(label, place, place))
+            result.append(Entity(label, index, index))
         is_open = mark in "BI"
-    return found
+    return result
 
 
-def entity_scores(truth: Sequence[Sequence[str]], told: Sequence[Sequence[str]]) -> Scores:
+def entity_scores(truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Scores:
     """An entity is right if its label and both its ends are. Accuracy is over words."""
     true, found = (
-        {(i, e) for i, tags in enumerate(x) for e in entities(tags)} for x in (truth, told)
+        {(i, e) for i, tags in enumerate(x) for e in entities(tags)} for x in (truth, predicted)
     )
     right = len(true & found)
     return {
         "f1": 2 * right / max(len(true) + len(found), 1),
         "precision": right / max(len(found), 1),
         "recall": right / max(len(true), 1),
-        "accuracy": float(np.mean(np.concatenate(truth) == np.concatenate(told))),
+        "accuracy": float(np.mean(np.concatenate(truth) == np.concatenate(predicted))),
     }

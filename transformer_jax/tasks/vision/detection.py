@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,8 +22,10 @@ from transformer_jax.models import resnet
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.detr import Detr
 from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
+    Inputs,
     Loss,
     Result,
     Samples,
@@ -31,23 +33,26 @@ from transformer_jax.tasks.base import (
     TaskAssets,
     sample_indices,
 )
-from transformer_jax.tasks.file_task import Chance, named
-from transformer_jax.tasks.text import encoder_task
+from transformer_jax.tasks.file_task import FileTask, Rng, file_field
+from transformer_jax.tasks.labels import choose_labels, label_numbers, softmax
 from transformer_jax.tasks.vision.matching import matching_loss
-from transformer_jax.tasks.vision.picture_task import PictureTask
+from transformer_jax.tasks.vision.pixels import model_inputs, run_on_pictures
 from transformer_jax.utils.extras import need
 from transformer_jax.utils.flax import nnx
 
 Size = tuple[int, int]
 """Height and width."""
-Room = tuple[Size, int]
-"""The canvas, and the most objects."""
+PaddedSize = tuple[Size, int]
+"""The canvas that a picture is padded to, and the number that its objects are padded to."""
 
 
-class Detection(PictureTask):
+class Detection(FileTask[Detr]):
     name = "detection"
     aliases = ("object-detection",)
     body = "detector"
+    reads_text = False
+    suffixes = pictures.SUFFIXES
+    plot = "boxes"
 
     @classmethod
     def from_scratch(cls) -> TaskAssets:
@@ -63,7 +68,7 @@ class Detection(PictureTask):
     def learn(cls, examples: Sequence[Scene], facts: dict[str, Any]) -> dict[str, Any]:
         if not (names := {thing.label for scene in examples for thing in scene.things}):
             raise UserError("No picture of data.train has an object. Add annotations.")
-        return {"objects": encoder_task.choose_labels(names, facts.get("objects", []))}
+        return {"objects": choose_labels(names, facts.get("objects", []))}
 
     @property
     def labels(self) -> list[str]:
@@ -96,17 +101,19 @@ class Detection(PictureTask):
         sides = max(round(exact), 1), int(exact * long / short)
         return sides if height <= width else (sides[1], sides[0])
 
-    def _pixels(self, given: Any, canvas: Size | None = None, flip: bool = False) -> Arrays:
-        """By default on one of a few canvases, so that few shapes are compiled."""
-        picture, step = pictures.open_picture(given), max(self.setup.model.image_size // 3, 1)
+    def _pixels(self, source: Any, canvas: Size | None = None, flip: bool = False) -> Arrays:
+        """Resizes and pads a picture: by default to one of a few sizes, to compile less."""
+        picture, step = pictures.open_picture(source), max(self.setup.model.image_size // 3, 1)
         size = self._scaled(*picture.size)
         pixels = np.asarray(picture.resize(size[::-1], self.facts["pixels"]["filter"]))
-        spare = (
+        padding = (
             np.subtract(canvas, size)
             if canvas
             else (self.setup.model.image_size - np.array(size)) % step
         )
-        padded = np.pad(pixels[:, ::-1] if flip else pixels, [(0, spare[0]), (0, spare[1]), (0, 0)])
+        padded = np.pad(
+            pixels[:, ::-1] if flip else pixels, [(0, padding[0]), (0, padding[1]), (0, 0)]
+        )
         return {
             "pixels": padded,
             "sizes": np.array(size, np.int32),
@@ -118,107 +125,110 @@ class Detection(PictureTask):
         pixels = np.zeros((side, side * 5 // 3, 3), np.uint8)
         return {"pixels": pixels, "sizes": np.array([0, 0], np.int32)} | self._targets([], [], 1)
 
-    def rooms(self, examples: Sequence[Scene], training: bool) -> list[Room]:
+    def rooms(self, examples: Sequence[Scene], training: bool) -> list[PaddedSize]:
         """One canvas for upright pictures, and one for the others."""
-        encoder_task.label_numbers(
-            (thing.label for e in examples for thing in e.things), self.labels
-        )
-        most, fullest = max((sum(not t.crowd for t in e.things), e.file) for e in examples)
-        if most > (queries := self.setup.model.queries):
+        label_numbers((thing.label for e in examples for thing in e.things), self.labels)
+        max_objects, fullest = max((sum(not t.crowd for t in e.things), e.file) for e in examples)
+        if max_objects > (queries := self.setup.model.queries):
             raise UserError(
-                f"{fullest} has {most} objects, and this model finds {queries}. Cut it up."
+                f"{fullest} has {max_objects} objects, and this model finds {queries}. Cut it up."
             )
         sizes = np.array([self._scaled(*example.size) for example in examples])
         upright = sizes[:, 0] > sizes[:, 1]
         canvases = {
             kind: tuple(sizes[upright == kind].max(axis=0).tolist()) for kind in set(upright)
         }
-        return [(canvases[kind], max(most, 1)) for kind in upright]
+        return [(canvases[kind], max(max_objects, 1)) for kind in upright]
 
-    def row(self, example: Scene, room: Room, chance: Chance) -> Arrays:
-        flip = pictures.flips(chance, self.setup.data.augment)
+    def row(self, example: Scene, padded_size: PaddedSize, rng: Rng) -> Arrays:
+        flip = pictures.flips(rng, self.setup.data.augment)
         things = [thing for thing in example.things if not thing.crowd]
         corners = np.clip(np.reshape([t.box for t in things], (-1, 2, 2)) / example.size, 0, 1)
         boxes = np.concatenate([corners.mean(axis=1), corners[:, 1] - corners[:, 0]], axis=1)
         boxes[:, 0] = 1 - boxes[:, 0] if flip else boxes[:, 0]
-        numbers = encoder_task.label_numbers((thing.label for thing in things), self.labels)
+        numbers = label_numbers((thing.label for thing in things), self.labels)
         labels = [numbers[thing.label] for thing in things]
-        return self._pixels(example.file, room[0], flip) | self._targets(labels, boxes, room[1])
+        return self._pixels(example.file, padded_size[0], flip) | self._targets(
+            labels, boxes, padded_size[1]
+        )
 
-    def _targets(self, labels: Sequence[int], boxes: Any, most: int) -> Arrays:
-        spare = (0, most - len(labels))
+    def _targets(self, labels: Sequence[int], boxes: Any, max_objects: int) -> Arrays:
+        padding = (0, max_objects - len(labels))
         return {
-            "targets": np.pad(np.array(labels, np.int32), spare),
-            "boxes": np.pad(np.float32(boxes).reshape(-1, 4), (spare, (0, 0))),
-            "real": np.arange(most) < len(labels),
+            "targets": np.pad(np.array(labels, np.int32), padding),
+            "boxes": np.pad(np.float32(boxes).reshape(-1, 4), (padding, (0, 0))),
+            "real": np.arange(max_objects) < len(labels),
             "weights": np.float32(1),
         }
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self, model: Detr, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
     ) -> Loss:
-        found = model(**self.normalised(batch), dropout_key=dropout_key)
-        losses = jax.vmap(matching_loss)(found, batch["targets"], batch["boxes"], batch["real"])
+        detections = model(**model_inputs(self, batch), dropout_key=dropout_key)
+        losses = jax.vmap(matching_loss)(
+            detections, batch["targets"], batch["boxes"], batch["real"]
+        )
         total = (losses * batch["weights"]).sum()
         return Loss(total, total, batch["weights"].sum())
 
-    def _objects(self, model: Any, mesh: Mesh, inputs: Iterable[Any]) -> Iterator[list[Result]]:
+    def _objects(self, model: Detr, mesh: Mesh, inputs: Iterable[Any]) -> Iterator[list[Result]]:
         """What each query found, in the queries' order."""
-        for prepared, (logits, boxes) in self.outputs(model, mesh, inputs, self._pixels):
+        for prepared, (logits, boxes) in run_on_pictures(self, model, mesh, inputs, self._pixels):
             centres, halves = boxes[:, :2], boxes[:, 2:] / 2
             corners = np.hstack([centres - halves, centres + halves]) * np.tile(
                 prepared["original"], 2
             )
             yield [
                 {
-                    "label": self.labels[own.argmax()],
-                    "score": float(own.max()),
+                    "label": self.labels[probabilities.argmax()],
+                    "score": float(probabilities.max()),
                     "box": box.round(2).tolist(),
                 }
-                for own, box in zip(encoder_task.softmax(logits)[:, :-1], corners, strict=True)
+                for probabilities, box in zip(softmax(logits)[:, :-1], corners, strict=True)
             ]
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: Detr, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
         return [
-            named(given) | {"objects": [found[i] for i in _surest(found, decode.threshold)]}
-            for given, found in zip(
+            file_field(source)
+            | {"objects": [objects[i] for i in _most_confident(objects, decode.threshold)]}
+            for source, objects in zip(
                 inputs.values(), self._objects(model, mesh, inputs.values()), strict=True
             )
         ]
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Scene], loss: float
+        self, model: Detr, mesh: Mesh, examples: Sequence[Scene], loss: float
     ) -> tuple[Scores, Samples]:
-        told = list(self._objects(model, mesh, (scene.file for scene in examples)))
-        return average_precision(examples, told, self.labels), [
+        predicted = list(self._objects(model, mesh, (scene.file for scene in examples)))
+        return average_precision(examples, predicted, self.labels), [
             {
                 "file": os.path.basename(examples[i].file),
-                "output": ", ".join(told[i][n]["label"] for n in _surest(told[i], 0.5)),
+                "output": ", ".join(
+                    predicted[i][n]["label"] for n in _most_confident(predicted[i], 0.5)
+                ),
                 "reference": ", ".join(thing.label for thing in examples[i].things),
             }
-            for i in sample_indices(len(told))
+            for i in sample_indices(len(predicted))
         ]
 
-    def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        """Where each object's query looks. The surest comes first."""
-        (found,) = self._objects(model, mesh, [given])
-        kept = _surest(found, decode.threshold) or _surest(found, 0)[:1]
+    def attention(self, model: Detr, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
+        """The cross-attention of each detected object's query, in order of confidence."""
+        (objects,) = self._objects(model, mesh, [given])
+        kept = _most_confident(objects, decode.threshold) or _most_confident(objects, 0)[:1]
         size = self._scaled(*pictures.open_picture(given).size)
         pixels = self._pixels(given, size)["pixels"]
         layers = attention_views.weights_of_one(
-            model, [self.normalised({"pixels": pixels})["pixels"]], skipped="encoder"
+            model, [model_inputs(self, {"pixels": pixels})["pixels"]], skipped="encoder"
         )["cross"]
         rows, columns = (-(-side // resnet.STRIDE) for side in size)
-        labels = [f"{found[i]['label']} {found[i]['score']:.2f}" for i in kept]
+        labels = [f"{objects[i]['label']} {objects[i]['score']:.2f}" for i in kept]
         patches, weights = (
             attention_views.Patches(pixels, rows, columns),
             np.concatenate(layers)[:, :, kept],
         )
-        return [attention_views.View("cross", labels, [""] * (rows * columns), weights, patches)]
+        return [View("cross", labels, [""] * (rows * columns), weights, patches)]
 
     def brief(self, result: Result) -> Any:
         return result["objects"]
@@ -231,23 +241,23 @@ class Detection(PictureTask):
         return "\t".join(map(printable, [str(given), *parts]))
 
 
-def _surest(found: Sequence[Result], threshold: float) -> list[int]:
-    order = sorted(range(len(found)), key=lambda i: -found[i]["score"])
-    return [i for i in order if found[i]["score"] >= threshold]
+def _most_confident(objects: Sequence[Result], threshold: float) -> list[int]:
+    order = sorted(range(len(objects)), key=lambda i: -objects[i]["score"])
+    return [i for i in order if objects[i]["score"] >= threshold]
 
 
 def average_precision(
-    scenes: Sequence[Scene], told: Sequence[Sequence[Result]], labels: Sequence[str]
+    scenes: Sequence[Scene], predicted: Sequence[Sequence[Result]], labels: Sequence[str]
 ) -> Scores:
     """By COCO's own scorer: over overlaps from 0.5 to 0.95, and at 0.5 alone."""
     truth = [[thing._asdict() for thing in scene.things] for scene in scenes]
-    numbers = encoder_task.label_numbers(
-        (one["label"] for own in (*truth, *told) for one in own), labels
+    numbers = label_numbers(
+        (one["label"] for group in (*truth, *predicted) for one in group), labels
     )
 
     def as_coco(objects: Sequence[Sequence[Result]]) -> Any:
         listed: list[Any] = [
-            (image, one, *one["box"]) for image, own in enumerate(objects) for one in own
+            (image, one, *one["box"]) for image, group in enumerate(objects) for one in group
         ]
         annotations = [
             {
@@ -260,18 +270,18 @@ def average_precision(
             | {"iscrowd": int(one.get("crowd", 0))}
             for n, (image, one, x, y, right, low) in enumerate(listed, 1)
         ]
-        found = need("pycocotools.coco", "vision").COCO()
-        found.dataset = {
+        dataset = need("pycocotools.coco", "vision").COCO()
+        dataset.dataset = {
             "images": [{"id": n} for n in range(len(objects))],
             "annotations": annotations,
         }
-        found.dataset["categories"] = [{"id": n} for n in range(len(labels))]
-        found.createIndex()
-        return found
+        dataset.dataset["categories"] = [{"id": n} for n in range(len(labels))]
+        dataset.createIndex()
+        return dataset
 
     with contextlib.redirect_stdout(io.StringIO()):
         scorer = need("pycocotools.cocoeval", "vision").COCOeval(
-            as_coco(truth), as_coco(told), "bbox"
+            as_coco(truth), as_coco(predicted), "bbox"
         )
         for stage in (scorer.evaluate, scorer.accumulate, scorer.summarize):
             stage()

@@ -1,7 +1,7 @@
 """One label for a picture, by a ViT or a Swin."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from transformer_jax.models.cost import Work
 from transformer_jax.models.swin import Swin
 from transformer_jax.models.vit import VisionTransformer
 from transformer_jax.tasks import attention_views
+from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
+    Inputs,
     Loss,
     Result,
     Samples,
@@ -29,17 +31,21 @@ from transformer_jax.tasks.base import (
     TaskAssets,
     sample_indices,
 )
-from transformer_jax.tasks.file_task import Chance, named
+from transformer_jax.tasks.file_task import FileTask, Rng, file_field
+from transformer_jax.tasks.labels import choose_labels, class_scores, label_numbers, softmax
 from transformer_jax.tasks.loss import cross_entropy
-from transformer_jax.tasks.text import encoder_task
-from transformer_jax.tasks.text.classification import class_scores
-from transformer_jax.tasks.vision.picture_task import PictureTask
+from transformer_jax.tasks.vision.pixels import model_inputs, run_on_pictures
 from transformer_jax.utils.flax import nnx
 
+Classifier = VisionTransformer | Swin
 
-class ImageClassification(PictureTask):
+
+class ImageClassification(FileTask[Classifier]):
     name = "image-classification"
     body = "picture encoder"
+    reads_text = False
+    suffixes = pictures.SUFFIXES
+    plot = "pictures"
 
     def __init__(self, setup: Setup, known: TaskAssets) -> None:
         super().__init__(setup, known)
@@ -71,9 +77,9 @@ class ImageClassification(PictureTask):
             raise UserError(
                 f"All pictures are of one class, {min(names)!r}. Give each class a folder."
             )
-        known = facts.get("classes", [])
+        pretrained = facts.get("classes", [])
         return {
-            "classes": encoder_task.choose_labels(names, known if len(known) == len(names) else [])
+            "classes": choose_labels(names, pretrained if len(pretrained) == len(names) else [])
         }
 
     @property
@@ -84,7 +90,7 @@ class ImageClassification(PictureTask):
     def row_tokens(self) -> int:
         return (self.setup.model.image_size // self.setup.model.patch_size) ** 2
 
-    def build(self, rngs: nnx.Rngs, compute: Compute) -> nnx.Module:
+    def build(self, rngs: nnx.Rngs, compute: Compute) -> Classifier:
         return self.kind(self.setup.model, len(self.labels) or 2, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
@@ -102,56 +108,60 @@ class ImageClassification(PictureTask):
         return [None] * len(examples)
 
     def _targets(self, examples: Sequence[Labelled]) -> dict[str, int]:
-        return encoder_task.label_numbers((example.label for example in examples), self.labels)
+        return label_numbers((example.label for example in examples), self.labels)
 
-    def row(self, example: Labelled, room: None, chance: Chance) -> Arrays:
+    def row(self, example: Labelled, padded_size: None, rng: Rng) -> Arrays:
         target = np.int32(self._numbers[example.label])
-        return self._pixels(example.file, chance) | {"targets": target, "weights": np.float32(1)}
+        return self._pixels(example.file, rng) | {"targets": target, "weights": np.float32(1)}
 
-    def _pixels(self, given: Any, chance: Chance = None) -> Arrays:
-        how = self.setup.model.image_size, self.facts["pixels"]["filter"], chance
-        return {
-            "pixels": pictures.square(pictures.open_picture(given), *how, self.setup.data.augment)
-        }
+    def _pixels(self, source: Any, rng: Rng = None) -> Arrays:
+        picture, size = pictures.open_picture(source), self.setup.model.image_size
+        resampling, augment = self.facts["pixels"]["filter"], self.setup.data.augment
+        return {"pixels": pictures.square(picture, size, resampling, rng, augment)}
 
     def loss(
-        self, model: Any, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
+        self, model: Classifier, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
     ) -> Loss:
-        logits = model(**self.normalised(batch), dropout_key=dropout_key)
+        logits = model(**model_inputs(self, batch), dropout_key=dropout_key)
         return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
 
     def predict(
-        self, model: Any, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self, model: Classifier, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
     ) -> list[Result]:
-        found = self.outputs(model, mesh, inputs.values(), self._pixels)
-        chances = (encoder_task.softmax(logits) for _, logits in found)
+        outputs = run_on_pictures(self, model, mesh, inputs.values(), self._pixels)
+        probabilities = (softmax(logits) for _, logits in outputs)
         return [
-            named(given) | {"label": self.labels[own.argmax()], "score": float(own.max())}
-            for given, own in zip(inputs.values(), chances, strict=True)
+            file_field(source) | {"label": self.labels[row.argmax()], "score": float(row.max())}
+            for source, row in zip(inputs.values(), probabilities, strict=True)
         ]
 
     def assess(
-        self, model: Any, mesh: Mesh, examples: Sequence[Labelled], loss: float
+        self, model: Classifier, mesh: Mesh, examples: Sequence[Labelled], loss: float
     ) -> tuple[Scores, Samples]:
-        found = self.outputs(model, mesh, (example.file for example in examples), self._pixels)
-        told, numbers = np.array([logits.argmax() for _, logits in found]), self._targets(examples)
+        outputs = run_on_pictures(
+            self, model, mesh, (example.file for example in examples), self._pixels
+        )
+        predicted, numbers = (
+            np.array([logits.argmax() for _, logits in outputs]),
+            self._targets(examples),
+        )
         truth = np.array([numbers[example.label] for example in examples])
-        return class_scores(truth, told, len(self.labels)), [
+        return class_scores(truth, predicted, len(self.labels)), [
             {
                 "file": os.path.basename(examples[i].file),
                 "label": examples[i].label,
-                "output": self.labels[told[i]],
+                "output": self.labels[predicted[i]],
             }
-            for i in sample_indices(len(told))
+            for i in sample_indices(len(predicted))
         ]
 
     def attention(
-        self, model: Any, mesh: Mesh, given: Any, decode: DecodeConfig
-    ) -> list[attention_views.View]:
-        """Of a Swin, the last layers, whose one window is the whole picture."""
+        self, model: Classifier, mesh: Mesh, given: Any, decode: DecodeConfig
+    ) -> list[View]:
+        """A Swin shows only its last layers, in which one window covers the whole picture."""
         pixels = self._pixels(given)["pixels"]
         layers = attention_views.weights_of_one(
-            model, [self.normalised({"pixels": pixels})["pixels"]]
+            model, [model_inputs(self, {"pixels": pixels})["pixels"]]
         )["encoder"]
         if not (whole := [weights for weights in layers if len(weights) == 1]):
             raise UserError("No layer of this Swin has the whole picture in one window.")
@@ -161,7 +171,7 @@ class ImageClassification(PictureTask):
         labels = ["[CLS]"] * (tokens - side**2) + [""] * side**2
         patches = attention_views.Patches(pixels, side, side)
         return [
-            attention_views.View(
+            View(
                 "encoder", labels, labels, np.concatenate(whole), patches, len(layers) - len(whole)
             )
         ]
