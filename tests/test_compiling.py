@@ -3,11 +3,16 @@
 import json
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from transformer_jax.hardware import devices
+from transformer_jax.hardware.compute import Compute
 from transformer_jax.runs import planning
+from transformer_jax.runs.planning import h100, roofline
 
 pytestmark = pytest.mark.cuda
 SMALL = {"model.layers": 1, "train.batch_size": 16, "train.accumulate": 1}
@@ -42,6 +47,27 @@ def test_memory_is_linear_in_the_context(tmp_path):
         return compiled("gpt2-124m", settings, tmp_path)[0]["bytes_per_device"]["temporary"]
 
     assert temporary(32_768) < 2.1 * temporary(16_384)
+
+
+def test_a_decoded_token_reads_each_weight_once_in_16_bits():
+    config = tj.load_config("llama-1b", {"model.layers": 2})
+    compute = Compute(jnp.bfloat16, target=devices.by_name("h100"))
+    model = jax.eval_shape(
+        lambda: tj.LanguageModel(config.model, 32_000, compute=compute, rngs=tj.Rngs(0))
+    )
+    on_card = jax.sharding.SingleDeviceSharding(h100.devices(1)[0])
+    model, cache = jax.tree.map(
+        lambda x: x.update(dtype=jnp.bfloat16 if x.ndim == 2 else x.dtype, sharding=on_card),
+        (model, jax.eval_shape(lambda: model.empty_cache(1, 1, 128))),
+    )
+
+    def token(model, cache):
+        hidden, cache = model.extend(cache.lengths[:, None], jnp.ones(1, int), cache)
+        return model.logits(hidden), cache
+
+    found = roofline.kernels(h100.compile(jax.jit(token, donate_argnums=1), model, cache).text)
+    read = sum(x.size for x in jax.tree.leaves(model)) - 32_000 * 2048
+    assert sum(kernel.bytes for kernel in found) < 1.05 * 2 * read
 
 
 def test_planning_starts_no_backend():

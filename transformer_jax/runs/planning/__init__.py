@@ -36,10 +36,6 @@ class Sketch(NamedTuple):
     trainer: Trainer
     batch: Batch
 
-    def compile(self) -> Any:
-        with h100.compiling():
-            return self.trainer.train_step.lower(self.trainer.abstract_state, self.batch).compile()
-
 
 def sketch(config: Config, device: Device, count: int, *, compilable: bool = False) -> Sketch:
     """With `compilable`, the devices are the CUDA plug-in's stand-ins for H100s."""
@@ -138,8 +134,7 @@ def _by_formula(step: Sketch) -> dict[str, Any]:
 
 
 def _by_compiler(step: Sketch, hlo: str | os.PathLike[str] | None) -> dict[str, Any]:
-    program = step.compile()
-    text, buffers = program.as_text(), program.memory_analysis()
+    text, buffers = h100.compile(step.trainer.train_step, step.trainer.abstract_state, step.batch)
     if hlo:
         with writing(os.fspath(hlo)):
             Path(hlo).write_text(text, "utf-8")
@@ -155,7 +150,7 @@ def _by_compiler(step: Sketch, hlo: str | os.PathLike[str] | None) -> dict[str, 
     mesh, work = step.trainer.mesh, step.fitter.work
     rows = memory.rows_of(step.batch) // (sharding.shards(mesh, "batch") * step.fit.microbatches)
     workspace = rows * work.workspace_bytes(step.trainer.compute) // sharding.shards(mesh, "heads")
-    total = buffers.argument_size_in_bytes + buffers.temp_size_in_bytes + workspace
+    total = buffers + workspace
     return {
         "method": "compiler",
         "bytes_per_device": {

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from jax.experimental import topologies
@@ -39,7 +39,7 @@ def devices(count: int) -> Sequence[Any]:
     """Devices for a mesh, on which programs compile and never run."""
     from jax._src import xla_bridge
 
-    with compiling():
+    with _without_a_card():
         xla_bridge._discover_and_register_pjrt_plugins()  # This starts no backend.
     topology = f"{-(-count // PER_HOST)}x1x{min(count, PER_HOST)}"
     found = topologies.get_topology_desc(
@@ -48,17 +48,41 @@ def devices(count: int) -> Sequence[Any]:
     return found.devices[:count]
 
 
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Answers the questions that JAX would put to a driver: its version, and the card's kind."""
-    from jax._src import compiler
+class Program(NamedTuple):
+    text: str
+    bytes: int
+    """Of its arguments and temporary buffers on one device, without cuDNN's workspace."""
+
+
+def compile(function: Any, *arguments: Any) -> Program:
+    """Compiles a jitted function for arguments that are shapes on `devices`.
+
+    Some versions of XLA refuse cuDNN's calls without a card, so they pass under another name.
+    """
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    names = {
+        key: name.replace("__cudnn", "__planned") for key, name in cudnn._custom_name_maps.items()
+    }
+    with (
+        _without_a_card(),
+        mock.patch.dict(cudnn._custom_name_maps, names),
+        mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
+        mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda own: float(own) == 9),
+    ):
+        program = function.lower(*arguments).compile({"xla_gpu_mock_custom_calls": True})
+    buffers = program.memory_analysis()
+    text = program.as_text().replace("__planned$", "__cudnn$")
+    return Program(text, buffers.argument_size_in_bytes + buffers.temp_size_in_bytes)
+
+
+@contextlib.contextmanager
+def _without_a_card() -> Iterator[None]:
+    """JAX would check the driver, and start a real GPU, if there is one, to autotune on it."""
+    from jax._src import compiler
 
     with (
         mock.patch.dict("os.environ", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"),
-        mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
-        mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda own: float(own) == 9),
-        # JAX would start a real GPU, if there is one, to autotune on it.
         mock.patch.object(compiler, "_get_cross_compile_backend", lambda _: None, create=True),
     ):
         yield
