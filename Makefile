@@ -38,7 +38,7 @@ peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile "transformers>=5" ctranslate2 \
+	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile "transformers>=5" ctranslate2 peft \
 		joeynmt importlib-metadata sentencepiece==0.2.0
 	touch $@
 

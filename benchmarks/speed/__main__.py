@@ -4,15 +4,17 @@ import argparse
 import json
 import statistics
 import sys
-import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.measure import PEERS, machine, measure
-from benchmarks.speed.rows import ROWS, Bench, Figures
+from benchmarks.speed import inference_rows, training_rows
+from benchmarks.speed.bench import Bench, Figures
 
+ROWS = training_rows.ROWS | inference_rows.ROWS
 VERSIONS = """
 import importlib.metadata, sys
 print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in sys.argv[1:]))
@@ -64,11 +66,19 @@ def chart(rows: dict[str, Any], sides: list[str]) -> Figure:
     return figure
 
 
+def machine_limits(peer_python: str, pythons: Iterable[str]) -> dict[str, Any]:
+    """The best rates that any library at hand reaches."""
+    commands = [(python, "-m", "benchmarks.speed.limits") for python in pythons]
+    found = [
+        json.loads(measure(*x).output) for x in (*commands, (peer_python, PEERS / "limits.py"))
+    ]
+    flops = {kind: max(x["flops"].get(kind, 0) for x in found) for kind in found[0]["flops"]}
+    return {"flops": flops, "bytes": max(x["bytes"] for x in found)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="has multi30k/, sst2/, tinyshakespeare/"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
     parser.add_argument("--peer-python", required=True, help="has the peers")
     parser.add_argument(
         "--python", action="append", default=[], help="has this package, on another JAX"
@@ -83,21 +93,24 @@ def main() -> None:
         return measure(python, "-c", VERSIONS, *names).output.strip()
 
     sides = {versions(python, "jax"): python for python in (sys.executable, *args.python)}
-    peers = versions(args.peer_python, "torch", "transformers", "ctranslate2", "joeynmt")
-    limits = json.loads(measure(args.peer_python, PEERS / "limits.py").output)
+    peers = versions(args.peer_python, "torch", "transformers", "ctranslate2", "peft")
+    limits = machine_limits(args.peer_python, sides.values())
     setting = {"machine": machine(), "peers": peers, "limits": limits}
     kept = args.out / "results.json"
     rows = json.loads(kept.read_text())["rows"] if kept.exists() else {}
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.data, Path(scratch), args.repeats)
-        for name in args.only:
-            row = ROWS[name]
-            found = {side: row.run(bench, python, True) for side, python in sides.items()}
-            peer = row.run(bench, sys.executable if row.peer_needs_jax else args.peer_python, False)
-            rows[name] = {
-                side: summary(own, peer, limits) for side, own in (found | {"peer": peer}).items()
-            }
-            kept.write_text(json.dumps(setting | {"rows": rows}, indent=1))
+    bench = Bench(args.data, args.out.absolute() / "scratch", args.repeats)
+    bench.scratch.mkdir(exist_ok=True)
+    for name in args.only:
+        row = ROWS[name]
+        found = {side: row.run(bench, python, True) for side, python in sides.items()}
+        peer = None if row.peer_needs_jax else row.run(bench, args.peer_python, False)
+        rows[name] = {}
+        for side, python in sides.items():
+            against = peer or row.run(bench, python, False)
+            rows[name][side] = summary(found[side], against, limits)
+            rows[name].setdefault("peer", summary(against, against, limits))
+        kept.write_text(json.dumps(setting | {"rows": rows}, indent=1))
+        print(table({name: rows[name]}, list(sides)).splitlines()[-1], file=sys.stderr)
     rows = {name: rows[name] for name in ROWS if sides.keys() <= rows.get(name, {}).keys()}
     chart(rows, list(sides)).savefig(args.out / "speed.png", dpi=100)
     print(table(rows, list(sides)))

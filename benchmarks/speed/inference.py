@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 import transformer_jax as tj
 from benchmarks.peers.stopwatch import time_calls
@@ -14,12 +15,14 @@ from benchmarks.peers.stopwatch import time_calls
 def main(job: dict[str, Any]) -> None:
     tj.tune_process()
     loaded = tj.load(job["model"], {"precision": job["precision"], "decode": job.get("decode", {})})
+    texts = job["texts"]
 
-    def call() -> list[str]:
-        return [result.get("label") or result["text"] for result in loaded.predict(job["texts"])]
+    def call() -> list[Any]:
+        found = list(map(loaded, texts)) if job.get("one_at_a_time") else loaded(texts)
+        return [x.strip() if isinstance(x, str) else int(np.argmax(x)) for x in found]
 
     found = time_calls(call, job["repeats"])
-    if len(job["texts"]) == 1:  # Each token of a lone sequence reads all the weights.
+    if job.get("reads_weights"):  # Each token of a lone sequence reads all the weights.
         size = sum(weight.nbytes for weight in jax.tree.leaves(loaded.model))
         found["bytes"] = size * job["decode"]["max_new_tokens"]
     print(json.dumps(found))

@@ -10,12 +10,20 @@ from benchmarks.step import Step
 
 
 def main(job: dict[str, Any]) -> None:
-    settings = {f"model.{name}": job[name] for name in ("layers", "width", "heads", "context")}
-    settings |= {"model.dropout": job["dropout"], "data.vocabulary": job["vocabulary"]}
-    settings |= {"train.batch_size": job["batch"], "train.accumulate": 1, "train.average": 0}
-    step = Step(job["preset"], settings)
+    if "rank" in job:
+        settings = {"model.pretrained": job["model"], "model.lora_rank": job["rank"]}
+        settings |= {"model.train_length": job["context"]}
+    else:
+        settings = {f"model.{name}": job[name] for name in ("layers", "width", "heads", "context")}
+        settings |= {"model.dropout": job["dropout"], "data.vocabulary": job["vocabulary"]}
+    settings |= {"train.batch_size": job["batch"], "train.average": 0}
+    step = Step(job.get("preset", "language-model"), settings)
     found = time_calls(step, job["repeats"])
-    print(json.dumps(found | {"flops": step.flops, "precision": step.precision}))
+    print(
+        json.dumps(
+            found | {"precision": step.precision} | ({} if "rank" in job else {"flops": step.flops})
+        )
+    )
 
 
 if __name__ == "__main__":
