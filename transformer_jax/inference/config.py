@@ -56,6 +56,8 @@ class DecodeConfig(Settings):
     """Puts a prompt into the model's chat template, as the user's turn."""
     by_sentence: bool | None = None
     """Translates sentence by sentence. By default, if the model was trained on sentences."""
+    guess_ahead: bool = True
+    """Where it pays, checks several guessed tokens in one step. The output stays the same."""
     seed: Whole = 0
     """A sample depends on this and on its input's number."""
 

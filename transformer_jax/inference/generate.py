@@ -13,9 +13,8 @@ from jaxtyping import Array, Int
 from transformer_jax.errors import UserError
 from transformer_jax.inference import programs
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.engine import Engine
-from transformer_jax.inference.guessing import Guesser
 from transformer_jax.inference.requests import OPTION_TYPES, Request, options_of
+from transformer_jax.inference.session import run_requests
 from transformer_jax.inference.state import Method, Options
 from transformer_jax.models.text import Decodable, check_ids
 
@@ -125,6 +124,5 @@ def generate_all(
         requests.append(
             Request(prompt, limit, config, number, source, listener if len(inputs) == 1 else None)
         )
-    by_length = sorted(requests, key=lambda x: len(x.prompt if x.source is None else x.source))
-    Engine(model, mesh, Method.of(config), Guesser()).run(by_length)
+    run_requests(model, mesh, requests)
     return [request.outputs[0].tokens for request in requests]

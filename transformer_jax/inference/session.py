@@ -1,0 +1,59 @@
+"""Which engine runs a task's requests."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+
+from jax.sharding import Mesh
+
+from transformer_jax.inference.engine import Engine
+from transformer_jax.inference.guessing import DraftGuesser, Guesser
+from transformer_jax.inference.requests import Request
+from transformer_jax.inference.state import Method
+from transformer_jax.models.text import Decodable
+
+
+class Session:
+    """Keeps its engines from call to call, and with them the caches of earlier prompts.
+
+    It serves one model, and one thread at a time. `draft` is a smaller model that guesses ahead.
+    """
+
+    def __init__(self, draft: Decodable | None = None) -> None:
+        self.draft = draft
+        self._engines: dict[Method, Engine] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Meanwhile, `run_requests` in this thread goes to this session."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def engine(self, model: Decodable, mesh: Mesh, method: Method) -> Engine:
+        if method not in self._engines:
+            guesser = Guesser()
+            if self.draft is not None:
+                guesser = DraftGuesser(Engine(self.draft, mesh, method).run)
+            self._engines[method] = Engine(model, mesh, method, guesser)
+        return self._engines[method]
+
+    def run(self, model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> None:
+        method = Method.of(requests[0].config)
+        try:
+            self.engine(model, mesh, method).run(requests)
+        except BaseException:  # After Ctrl-C, for one, its state may be half updated.
+            self._engines.pop(method, None)
+            raise
+
+
+_active: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
+
+
+def run_requests(model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> None:
+    """Fills in each request's outputs. Their configs may differ only in what `Options` holds."""
+    if requests:
+        by_length = sorted(requests, key=lambda x: len(x.prompt if x.source is None else x.source))
+        (_active.get() or Session()).run(model, mesh, by_length)
