@@ -1,5 +1,7 @@
 """One file a task. Importing a task's module registers it."""
 
+# ruff: noqa: F401
+
 from transformer_jax.tasks import forecasting, recommendation
 from transformer_jax.tasks.proteins import contacts, residue_tagging
 from transformer_jax.tasks.speech import speech_recognition
@@ -16,23 +18,3 @@ from transformer_jax.tasks.text import (
     translation,
 )
 from transformer_jax.tasks.vision import detection, image_classification
-
-__all__ = [
-    "classification",
-    "contacts",
-    "conversation",
-    "detection",
-    "embedding",
-    "forecasting",
-    "image_classification",
-    "language_model",
-    "masked_lm",
-    "prompt_answer",
-    "question_answering",
-    "recommendation",
-    "residue_tagging",
-    "speech_recognition",
-    "summarisation",
-    "tagging",
-    "translation",
-]

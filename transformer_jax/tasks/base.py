@@ -30,8 +30,6 @@ from transformer_jax.utils.settings import Settings
 Model = TypeVar("Model", bound=nnx.Module, default=Any)
 Batch = Mapping[str, Any]
 """Arrays with the same number of rows. A row of zeros is padding, and has no weight."""
-Inputs = Mapping[int, Any]
-"""What to predict for, by number. The number names an input in messages, and seeds its sampling."""
 Scores = dict[str, Any]
 Result = dict[str, Any]
 Samples = list[dict[str, str]]
@@ -140,11 +138,12 @@ class Task(abc.ABC, Generic[Model]):
 
     @abc.abstractmethod
     def predict(
-        self, model: Model, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: Model, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         """Returns a dict for each input, in order, as `predict --json` prints it.
 
-        `inputs` maps each input's number, counted from 0, to the input.
+        `inputs` maps each input's number, counted from 0, to the input. The number names the
+        input in messages, and seeds its sampling.
         """
 
     def stream(
@@ -289,7 +288,7 @@ def find_task(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def texts_of(inputs: Inputs) -> list[str]:
+def texts_of(inputs: Mapping[int, Any]) -> list[str]:
     """The inputs as a list, after a check that each is a string."""
     for number, value in inputs.items():
         if not isinstance(value, str):

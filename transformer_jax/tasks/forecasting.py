@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -32,7 +32,6 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
-    Inputs,
     Loss,
     Result,
     Samples,
@@ -225,7 +224,7 @@ class Forecasting(Task[Forecaster]):
         return table, table.values[-self.context :].T
 
     def predict(
-        self, model: Forecaster, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: Forecaster, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         results = []
         for source in inputs.values():

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -30,7 +30,6 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
-    Inputs,
     Loss,
     Result,
     Samples,
@@ -186,7 +185,7 @@ class Recommendation(Task[LanguageModel]):
         return History((value.strip(),) if whole else tuple(items), f"Input {number + 1}")
 
     def predict(
-        self, model: LanguageModel, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: LanguageModel, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         histories, results = [self._ids(self._history(*item)) for item in inputs.items()], []
         for history, probabilities in zip(

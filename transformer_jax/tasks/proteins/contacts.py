@@ -1,5 +1,6 @@
 """Which residues of a folded protein touch, read off ESM-2's attention. This task only predicts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from transformer_jax.inference.encoders import run_encoder
 from transformer_jax.layers.attention import probe
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Inputs, Result, Task, texts_of
+from transformer_jax.tasks.base import Batch, Result, Task, texts_of
 from transformer_jax.tasks.text.embedding import SentenceEmbedding
 from transformer_jax.tasks.text.encoder_inputs import attention_on_text, max_text_length
 from transformer_jax.utils.flax import nnx
@@ -42,7 +43,7 @@ class Contacts(Task[TextEncoder]):
         return attention_on_text(model, self.tokenizer, given)
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         if not self.setup.model.contact_head:
             raise UserError(

@@ -1,7 +1,7 @@
 """A one-letter label for each residue of a protein, such as its secondary structure."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.tasks.base import Inputs, Result, Samples, Scores, sample_indices, texts_of
+from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
 from transformer_jax.tasks.labels import choose_labels, class_scores
 from transformer_jax.tasks.text.encoder_task import EncoderTask
 from transformer_jax.tasks.text.token_windows import TokenWindows
@@ -100,7 +100,7 @@ class ResidueTagging(EncoderTask):
             )
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         texts = zip(inputs, texts_of(inputs), strict=True)
         ids = self._ids([fasta.residues(text, f"Input {number + 1}") for number, text in texts])

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,6 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
-    Inputs,
     Loss,
     Result,
     Samples,
@@ -176,7 +175,7 @@ class SpeechRecognition(FileTask[SpeechToText]):
         return token_loss(output, batch["targets"], batch["weights"], label_smoothing)
 
     def _transcribe(
-        self, model: SpeechToText, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: SpeechToText, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> Iterator[tuple[int, str, list[int]]]:
         """For each piece that holds speech: its input's number, the language and the new ids."""
         pieces = (
@@ -229,7 +228,7 @@ class SpeechRecognition(FileTask[SpeechToText]):
         return float(in_rows(lambda batch: _mean_logprob(model, batch), mesh, [row], 1)[0])
 
     def predict(
-        self, model: SpeechToText, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: SpeechToText, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         results: dict[int, Result] = {
             n: file_field(source) | {"text": "", "language": decode.language}

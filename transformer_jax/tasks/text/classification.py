@@ -1,7 +1,7 @@
 """One label for a text or a pair of texts, or as in STS-B, one number."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.tasks.base import Batch, Inputs, Loss, Result, Samples, Scores, sample_indices
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
 from transformer_jax.tasks.labels import choose_labels, class_scores, softmax
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text.encoder_task import EncoderTask
@@ -101,7 +101,7 @@ class Classification(EncoderTask):
         return Loss(total, total, jnp.sum(batch["weights"]))
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         logits = self.predict_logits(
             model, mesh, {n: self._parts(n, value) for n, value in inputs.items()}

@@ -1,5 +1,6 @@
 """One vector for a text. This task only predicts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import run_encoder
 from transformer_jax.models.encoder import TextEncoder, first_vectors
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Inputs, Result, Task, texts_of
+from transformer_jax.tasks.base import Batch, Result, Task, texts_of
 from transformer_jax.tasks.text.encoder_inputs import attention_on_text, frame_texts
 from transformer_jax.utils.flax import nnx
 
@@ -33,7 +34,7 @@ class SentenceEmbedding(Task[TextEncoder]):
         return attention_on_text(model, self.tokenizer, given)
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         items = {number: [text] for number, text in zip(inputs, texts_of(inputs), strict=True)}
         vectors = run_encoder(

@@ -26,14 +26,7 @@ from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
 from transformer_jax.models.text import check_ids
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import (
-    Batch,
-    Loss,
-    Setup,
-    Task,
-    TaskAssets,
-    TrainingData,
-)
+from transformer_jax.tasks.base import Batch, Loss, Setup, Task, TaskAssets, TrainingData
 from transformer_jax.tasks.labels import label_numbers
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text import batching, corpus_task, encoder_inputs

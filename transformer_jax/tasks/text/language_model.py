@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from jax.sharding import Mesh
@@ -22,7 +22,7 @@ from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Inputs, Result, Samples, Task, find_task
+from transformer_jax.tasks.base import Batch, Result, Samples, Task, find_task
 from transformer_jax.tasks.text import generation
 from transformer_jax.tasks.text.batching import Batching, Documents
 from transformer_jax.tasks.text.corpus_task import CorpusTask
@@ -105,7 +105,7 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         self,
         model: LanguageModel,
         mesh: Mesh,
-        inputs: Inputs,
+        inputs: Mapping[int, Any],
         decode: DecodeConfig,
         on_text: generation.OnText | None = None,
     ) -> list[str]:
@@ -128,7 +128,7 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         ]
 
     def predict(
-        self, model: LanguageModel, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: LanguageModel, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
 

@@ -1,7 +1,7 @@
 """Masked language modelling: pre-training an encoder, and filling in words."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Inputs, Result, Samples, texts_of
+from transformer_jax.tasks.base import Batch, Result, Samples, texts_of
 from transformer_jax.tasks.text.batching import Batching, MaskedDocuments
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.tasks.text.encoder_inputs import attention_on_ids, max_text_length
@@ -57,7 +57,7 @@ class MaskedLanguageModelling(CorpusTask[TextEncoder]):
         return model.hidden(batch["inputs"], batch["segments"], dropout_key=dropout_key)
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         """Each gap is predicted separately from the text around it, with the others masked."""
         texts = texts_of(inputs)

@@ -5,7 +5,7 @@ import re
 import statistics
 import string
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import head_logits
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.tasks.base import Batch, Inputs, Loss, Result, Samples, Scores, sample_indices
+from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
 from transformer_jax.tasks.labels import softmax
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text.encoder_task import EncoderTask
@@ -94,7 +94,7 @@ class QuestionAnswering(EncoderTask):
         return cross_entropy(logits, targets, jnp.repeat(batch["weights"], 2, axis=1) / 2)
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         pairs = [_question_and_context(number, value) for number, value in inputs.items()]
         windows = [list(self.windows(*pair)) for pair in pairs]

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from transformer_jax.data.tokenizers.offsets import Span, token_spans
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.tasks.base import Inputs, Result, Samples, Scores, sample_indices, texts_of
+from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
 from transformer_jax.tasks.labels import choose_labels
 from transformer_jax.tasks.text.encoder_task import EncoderTask
 from transformer_jax.tasks.text.token_windows import TokenWindows
@@ -100,7 +100,7 @@ class Tagging(EncoderTask):
         return tagged
 
     def predict(
-        self, model: TextEncoder, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: TextEncoder, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         texts = texts_of(inputs)
         words = [[match.span() for match in WORDS.finditer(text)] for text in texts]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,23 +29,9 @@ from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import (
-    Batch,
-    Inputs,
-    Result,
-    Samples,
-    Scores,
-    sample_indices,
-    texts_of,
-)
+from transformer_jax.tasks.base import Batch, Result, Samples, Scores, sample_indices, texts_of
 from transformer_jax.tasks.text import generation
-from transformer_jax.tasks.text.batching import (
-    TOKEN_ARRAYS,
-    Batching,
-    RecordMask,
-    WholeExamples,
-    check_skipped,
-)
+from transformer_jax.tasks.text.batching import Batching, RecordMask, WholeExamples, check_skipped
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.utils.flax import nnx
 
@@ -122,7 +108,7 @@ class Translation(CorpusTask[Seq2Seq]):
             self.setup,
             pairs,
             truncation="cut to it for the loss",
-            arrays=("source", "source_segments", *TOKEN_ARRAYS),
+            arrays=("source", "source_segments", "inputs", "targets", "segments"),
             truncate_in_training=is_synthetic or not self.reads_whole_source,
             unusable=self._with_unknown_characters,
         )
@@ -176,7 +162,7 @@ class Translation(CorpusTask[Seq2Seq]):
         self,
         model: Seq2Seq,
         mesh: Mesh,
-        inputs: Inputs,
+        inputs: Mapping[int, Any],
         decode: DecodeConfig,
         on_text: generation.OnText | None = None,
     ) -> list[str]:
@@ -203,7 +189,7 @@ class Translation(CorpusTask[Seq2Seq]):
         return list(map(sentences.join, texts.values()))
 
     def predict(
-        self, model: Seq2Seq, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: Seq2Seq, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
 

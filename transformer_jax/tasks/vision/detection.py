@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,6 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
-    Inputs,
     Loss,
     Result,
     Samples,
@@ -188,7 +187,7 @@ class Detection(FileTask[Detr]):
             ]
 
     def predict(
-        self, model: Detr, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: Detr, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         return [
             file_field(source)

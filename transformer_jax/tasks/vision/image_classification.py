@@ -1,7 +1,7 @@
 """One label for a picture, by a ViT or a Swin."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import (
     Batch,
-    Inputs,
     Loss,
     Result,
     Samples,
@@ -126,7 +125,7 @@ class ImageClassification(FileTask[Classifier]):
         return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
 
     def predict(
-        self, model: Classifier, mesh: Mesh, inputs: Inputs, decode: DecodeConfig
+        self, model: Classifier, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
         outputs = run_on_pictures(self, model, mesh, inputs.values(), self._pixels)
         probabilities = (softmax(logits) for _, logits in outputs)
