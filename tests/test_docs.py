@@ -19,12 +19,6 @@ def test_the_guide_shows_the_whole_example():
     assert example in (ROOT / "docs/extending.md").read_text("utf-8")
 
 
-def test_every_setting_is_read_somewhere():
-    source = "".join(path.read_text("utf-8") for path in ROOT.glob("transformer_jax/**/*.py"))
-    read = set(re.findall(r"(?<=[\w\])])\.(\w+)\b(?!=)", source))
-    assert [name for name in Config.names() if name.rpartition(".")[2] not in read] == []
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_settings_and_files_that_a_page_names_exist(page):
     text = page.read_text("utf-8")

@@ -32,7 +32,8 @@ def test_large_presets_have_the_published_sizes_and_get_the_fused_kernels(preset
 
 @pytest.mark.parametrize("preset", presets.summaries())
 def test_every_preset_can_be_planned(preset):
-    plan = tj.plan(preset, {"model.layers": 1, "model.pretrained": None})
+    shallow = {} if preset == "swin" else {"model.layers": 1}
+    plan = tj.plan(preset, shallow | {"model.pretrained": None})
     assert 0 < plan["parameters"] < plan["flops_per_step"]
 
 

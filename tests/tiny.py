@@ -13,6 +13,8 @@ import numpy as np
 import transformer_jax as tj
 from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.models.blueprint import Blueprint
+from transformer_jax.models.catalog import model_class
+from transformer_jax.tasks.base import find_task
 
 ROOT = Path(__file__).parent.parent
 VOCABULARY = 11
@@ -58,8 +60,15 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def settings_for(preset):
+    """`SETTINGS` without the keys that the preset's model would ignore, and so refuse."""
+    config = tj.load_config(preset, {"model.pretrained": None})
+    used = model_class(find_task(config.task).body, config.model).settings(config.model)
+    return {k: v for k, v in SETTINGS.items() if not k.startswith("model.") or k[6:] in used}
+
+
 def train(preset, out, data, changes=None):
-    return tj.train(preset, out, {"data.train": data, **SETTINGS, **(changes or {})})
+    return tj.train(preset, out, {"data.train": data, **settings_for(preset), **(changes or {})})
 
 
 def arguments(preset, out, data, changes=None):

@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 from benchmarks.lab.common import Results, experiment, lines, panels, step_cost
 
 KINDS = ("full", "compressed", "window", "longformer", "linear")
-MODEL = {"model.layers": 1, "model.width": 64, "model.heads": 2, "model.global_tokens": 4}
+MODEL = {"model.layers": 1, "model.width": 64, "model.heads": 2}
 
 
 def measure(data: Path, out: Path) -> Results:
     def cost(kind: str, length: int) -> dict[str, float]:
         own = {"model.attention": kind, "model.context": length, "train.batch_size": 1}
+        own |= {"model.global_tokens": 4} if kind == "longformer" else {}
         return step_cost("shakespeare", MODEL | own)
 
     return {kind: {2**n: cost(kind, 2**n) for n in range(10, 17)} for kind in KINDS}

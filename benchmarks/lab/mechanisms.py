@@ -7,12 +7,17 @@ from matplotlib.figure import Figure
 from benchmarks.lab.common import Results, experiment, panels, shakespeare
 from benchmarks.lab.length import KINDS
 
-SETTINGS = {"model.context": 1024, "train.batch_size": 2, "model.global_tokens": 4}
+SETTINGS = {"model.context": 1024, "train.batch_size": 2}
+OPTIONS = {"longformer": {"model.global_tokens": 4}}
 
 
 def measure(data: Path, out: Path) -> Results:
     runs = {
-        kind: shakespeare(data, out / "mechanisms" / kind, SETTINGS | {"model.attention": kind})
+        kind: shakespeare(
+            data,
+            out / "mechanisms" / kind,
+            SETTINGS | {"model.attention": kind} | OPTIONS.get(kind, {}),
+        )
         for kind in KINDS
     }
     return {

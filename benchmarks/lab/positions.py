@@ -15,7 +15,8 @@ LENGTHS = (64, 128, 256)
 def measure(data: Path, out: Path) -> Results:
     results: Results = {}
     for kind in KINDS:
-        settings = {"model.positions": kind, "model.relative_reach": 64}
+        settings = {"model.positions": kind}
+        settings |= {"model.relative_reach": 64} if kind == "relative" else {}
         runs = [
             shakespeare(data, out / "positions" / f"{kind}-{seed}", settings | {"train.seed": seed})
             for seed in range(3)

@@ -7,7 +7,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.requests import options_of
+from transformer_jax.inference.requests import options_for
 from transformer_jax.inference.sampling import choose
 from transformer_jax.layers.dropout import fold
 
@@ -78,9 +78,10 @@ def test_max_length_counts_each_rows_own_prompt():
 
 def frequencies(**options):
     logits = np.tile(np.log([0.1, 0.5, 0.15, 0.25]), (20_000, 1))
-    same = options_of(DecodeConfig(**options), np.int32(0), 0, 0, 0)._replace(key=0)
+    zeros = np.zeros(20_000, int)
+    each = options_for([DecodeConfig(**options)] * 20_000, zeros, zeros, zeros, zeros)
     keys = jax.vmap(fold, (None, 0))(np.zeros(2, np.uint32), np.arange(20_000))
-    tokens = jax.jit(choose)(logits, keys, jax.tree.map(lambda x: np.full(20_000, x), same))
+    tokens = jax.jit(choose)(logits, keys, each)
     return np.bincount(tokens, minlength=4) / 20_000
 
 

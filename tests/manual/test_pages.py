@@ -32,7 +32,6 @@ STAND_INS = {
     "openai/whisper-tiny": MEDIA / "whisper",
 }
 FOR_ACCELERATORS = ("gpt2-124m", "llama-1b", "llama-7b")
-SHAPE = {key: tiny.SETTINGS[key] for key in tiny.SETTINGS if key.startswith(("model", "decode"))}
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.S)
 COMMAND = re.compile(
     r"(?m)(transformer-jax|-m transformer_jax|python own_task.py) ([a-z]+ .*?)( > \S+)?$"
@@ -45,7 +44,10 @@ RUNNING = [
 @pytest.fixture
 def workshop(tmp_path, monkeypatch, translation_run):
     def train(config, out, overrides, real=tj.train, **options):
-        shape = {} if tj.load_config(config, overrides).model.pretrained else SHAPE
+        small = (
+            {} if tj.load_config(config, overrides).model.pretrained else tiny.settings_for(config)
+        )
+        shape = {key: small[key] for key in small if key.startswith(("model", "decode"))}
         short = {"train.steps": expected.STEPS, "train.batch_tokens": 256}
         return real(config, out, {**overrides, **shape, **short}, **options)
 

@@ -147,7 +147,7 @@ def test_another_preset_or_task_is_refused(copy, pairs_file, recorded, preset, k
         facts = json.loads((copy / "run.json").read_text())
         (copy / "run.json").write_text(json.dumps({"fingerprints": facts["fingerprints"]}))
     with pytest.raises(tj.UserError, match=f"other settings: .*{key} "):
-        resumed(copy, preset, {"data.train": pairs_file, **tiny.SETTINGS})
+        resumed(copy, preset, {"data.train": pairs_file, **tiny.settings_for(preset)})
 
 
 @pytest.mark.parametrize("source", ["translation", "config.yaml"])

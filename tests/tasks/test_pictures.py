@@ -10,7 +10,7 @@ from transformer_jax import cli
 from transformer_jax.data.formats.coco import Scene, Thing
 from transformer_jax.tasks.vision.detection import average_precision
 
-SMALL = {"model.image_size": 16, "model.width": 16, "model.heads": 2, "model.layers": 1}
+SMALL = {"model.image_size": 16, "model.width": 16, "model.heads": 2}
 SHORT = {"train.steps": 30, "train.batch_size": 8, "data.holdout": 0.2}
 
 
@@ -32,7 +32,7 @@ def classes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
-        ("image-classification", SMALL),
+        ("image-classification", SMALL | {"model.layers": 1}),
         ("swin", SMALL | {"model.stages": "2,1"}),
         (
             "image-classification",
@@ -60,7 +60,12 @@ def test_a_classifier_learns_class_folders_and_shows_where_it_looks(
 
 
 def test_each_picture_comes_once_an_epoch_and_is_augmented_only_in_training(classes):
-    settings = {"data.train": classes, "train.batch_size": 8, "train.epochs": 2} | SMALL
+    settings = {
+        "data.train": classes,
+        "train.batch_size": 8,
+        "train.epochs": 2,
+        "model.layers": 1,
+    } | SMALL
     experiment = tj.prepare("image-classification", settings)
     pixels = [x.tobytes() for b in experiment.batches(3) for x in b["pixels"][b["weights"] > 0]]
     assert len(set(pixels)) == len(pixels) == 2 * (30 - len(experiment.data.valid))

@@ -6,6 +6,7 @@ slots are free, or a listener is waiting for tokens.
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +17,8 @@ from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference import compiled, shapes
 from transformer_jax.inference.guessing import Guesser
 from transformer_jax.inference.programs import Progress, Prompts, Shape
-from transformer_jax.inference.requests import OPTION_TYPES, Output, Request, Running
-from transformer_jax.inference.state import Method, Options, State
+from transformer_jax.inference.requests import Output, Request, Running, options_for
+from transformer_jax.inference.state import Method, State
 from transformer_jax.models.text import Decodable, check_ids
 
 UNLIMITED = 2**30
@@ -126,19 +127,25 @@ class Engine:
 
     def _start(self, group: dict[int, Running], cached: list[int], rows: int) -> None:
         assert self._shape is not None
+        # The last member also fills the rows of padding, which no slot takes.
         members, sources = list(group.values()), ()
-        columns = zip(*(running.options for running in members), strict=True)
-        options = (_padded(x, rows, kind) for x, kind in zip(columns, OPTION_TYPES, strict=True))
+        members += members[-1:] * (rows - len(members))
+        requests = [running.request for running in members]
+        sizes = [
+            (len(x.request.prompt), x.request.limit, x.pause_length, x.length) for x in members
+        ]
+        starts, limits, pauses, lengths = np.array(sizes, np.int32).T
+        numbers = [request.number for request in requests]
         prompts = Prompts(
-            _padded(list(group), rows, fill=UNLIMITED),
+            _padded(list(group), rows, UNLIMITED),
             _table([running.tokens for running in members], rows, (self._shape.size,)),
-            _padded([running.length for running in members], rows),
+            lengths,
             _padded(cached, rows),
-            Options(*options),  # type: ignore[arg-type]
+            options_for([request.config for request in requests], starts, limits, pauses, numbers),
         )
         if source_shape := self._shape.source:
-            inputs = [running.request.source for running in members]
-            mask = np.arange(source_shape[0]) < _padded(list(map(len, inputs)), rows)[:, None]  # type: ignore[arg-type]
+            inputs: list[Any] = [request.source for request in requests]
+            mask = np.arange(source_shape[0]) < _padded(list(map(len, inputs)), rows)[:, None]
             table = _table(inputs, rows, source_shape)
             sources = self._programs.read_source(self._arrays, table, mask)
         self._state = self._programs.admit(self._state, prompts, sources)
@@ -154,7 +161,7 @@ class Engine:
             self._state = self._programs.prefill(
                 self._arrays,
                 self._state,
-                _padded(slots, rows, fill=UNLIMITED),
+                _padded(slots, rows, UNLIMITED),
                 _table(ids, rows, (chunk,)),
                 _padded(list(map(len, ids)), rows),
             )
@@ -239,18 +246,13 @@ def _new_tokens(progress: Progress, slot: int, known: int) -> list[Output]:
     ]
 
 
-def _padded(
-    values: Sequence[object], rows: int, dtype: object = "int32", fill: int = 0
-) -> np.ndarray:
-    given = np.array(values, dtype)  # type: ignore[call-overload]
-    padded = np.full((rows, *given.shape[1:]), fill, given.dtype)
-    padded[: len(given)] = given
-    return padded
+def _padded(values: list[int], rows: int, fill: int = 0) -> Any:
+    return np.array(values + [fill] * (rows - len(values)), np.int32)
 
 
-def _table(sequences: Sequence[object], rows: int, shape: tuple[int, ...]) -> np.ndarray:
+def _table(sequences: Sequence[Any], rows: int, shape: tuple[int, ...]) -> Any:
     """Sequences of ids or of vectors, padded with zeros."""
     table = np.zeros((rows, *shape), np.float32 if shape[1:] else np.int32)
     for row, sequence in zip(table, sequences, strict=False):
-        row[: len(sequence)] = sequence  # type: ignore[arg-type]
+        row[: len(sequence)] = sequence
     return table

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from transformer_jax.errors import UserError
 from transformer_jax.inference import programs
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.requests import OPTION_TYPES, Request, options_of
+from transformer_jax.inference.requests import Request, options_for
 from transformer_jax.inference.session import run_requests
 from transformer_jax.inference.state import Method, Options
 from transformer_jax.models.text import Decodable, check_ids
@@ -52,16 +52,11 @@ def generate(
             f"A prompt of {width} tokens and the tokens to generate do not fit this model's "
             f"context of {model.config.context}. Shorten the prompt or lower max_new_tokens."
         )
-    real = np.ones(ids.shape, bool) if real is None else real != 0
-    lengths = np.ones(len(ids), int) if model.has_encoder else real.sum(axis=1)
-    limits = (-lengths + (config.max_length or 2**30)).clip(0, size)
-    chosen = options_of(config, lengths, limits, lengths + limits, np.arange(len(ids)))
-    key = np.stack(np.broadcast_arrays(*chosen.key), axis=1)
-    each = (
-        np.full(len(ids), x, kind) if np.isscalar(x) else x.astype(kind)
-        for x, kind in zip(chosen._replace(key=key), OPTION_TYPES, strict=True)
-    )  # type: ignore[arg-type]
-    return _generate(model, ids, real, Options(*each), Method.of(config), start, size)  # type: ignore[arg-type,no-any-return]
+    mask: Any = np.ones(ids.shape, bool) if real is None else real != 0
+    lengths = np.ones(len(ids), np.int32) if model.has_encoder else mask.sum(1, dtype=np.int32)
+    limits = ((config.max_length or 2**30) - lengths).clip(0, size)
+    each = options_for([config] * len(ids), lengths, limits, lengths + limits, range(len(ids)))
+    return Generated(*_generate(model, ids, mask, each, Method.of(config), start, size))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))

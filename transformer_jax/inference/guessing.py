@@ -20,7 +20,7 @@ class Guesser:
     width = WIDTH
 
     def __init__(self) -> None:
-        self._copying = False
+        self._copying, self._misses = False, 0
 
     @property
     def steps_between_tries(self) -> int:
@@ -33,7 +33,7 @@ class Guesser:
     def guess(self, running: Mapping[int, Running]) -> dict[int, list[int]]:
         guesses = {slot: ids for slot, x in running.items() if (ids := self._continuation(x))}
         # After a miss the copy usually resumes within a few tokens, so it is looked for at once.
-        self._misses = 0 if guesses else getattr(self, "_misses", 0) + 1
+        self._misses = 0 if guesses else self._misses + 1
         self._copying = bool(guesses) or (self._copying and self._misses < 2 * EVIDENCE)
         return guesses
 

@@ -37,27 +37,34 @@ class Request:
     outputs: list[Output] = dataclasses.field(default_factory=list)
 
 
-def options_of(config: DecodeConfig, start: Any, limit: Any, pause: Any, number: Any) -> Options:
-    """The options of one slot, or with arrays, of several."""
-    key = config.seed or 0, number
-    greedy = config.top_k == 1
+def options_for(
+    configs: Sequence[DecodeConfig], starts: Any, limits: Any, pauses: Any, numbers: Any
+) -> Options:
+    """The options of several slots. The other arguments have an integer for each."""
+
+    def each(dtype: str, value: Callable[[DecodeConfig], object]) -> Any:
+        return np.array(list(map(value, configs)), dtype)
+
+    def token(name: str) -> Any:
+        return each("int32", lambda x: -1 if (found := getattr(x, name)) is None else found)
+
+    min_lengths = starts + each("int32", lambda x: x.min_new_tokens)
+    seeds = each("uint32", lambda x: x.seed or 0)
+    keys: Any = np.stack([seeds, np.asarray(numbers).astype(np.uint32)], axis=1)
     return Options(
-        start=start,
-        min_length=(config.min_new_tokens + start).clip(config.min_length),
-        max_length=start + limit,
-        pause_length=pause,
-        forced_first_token=-1 if config.forced_first_token is None else config.forced_first_token,
-        forced_last_token=-1 if config.forced_last_token is None else config.forced_last_token,
-        top_k=config.top_k or 0,
-        top_p=config.top_p or 1.0,
-        temperature=0.0 if greedy else config.temperature,
-        repetition_penalty=config.repetition_penalty,
-        length_penalty=config.length_penalty,
-        key=key,
-    )  # type: ignore[arg-type]
-
-
-OPTION_TYPES = Options(*["int32"] * 7, *["float32"] * 4, "uint32")  # type: ignore[arg-type,call-arg]
+        start=starts,
+        min_length=min_lengths.clip(each("int32", lambda x: x.min_length)),
+        max_length=starts + limits,
+        pause_length=pauses,
+        forced_first_token=token("forced_first_token"),
+        forced_last_token=token("forced_last_token"),
+        top_k=each("int32", lambda x: x.top_k or 0),
+        top_p=each("float32", lambda x: x.top_p or 1),
+        temperature=each("float32", lambda x: 0 if x.top_k == 1 else x.temperature),
+        repetition_penalty=each("float32", lambda x: x.repetition_penalty),
+        length_penalty=each("float32", lambda x: x.length_penalty),
+        key=keys,
+    )
 
 
 class Running:
@@ -79,12 +86,6 @@ class Running:
             step = min(self.max_length - self.length, max(self.context // WINDOW_STEPS, 1))
             self.unread = self.length + step - 1 - self.context
         self.pause_length = min(self.max_length, self.unread + self.context + 1)
-
-    @property
-    def options(self) -> Options:
-        request, start = self.request, np.int32(len(self.request.prompt))
-        number = request.number % 2**32
-        return options_of(request.config, start, request.limit, self.pause_length, number)
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> bool:
         """Takes over new tokens, and says whether the request's listener has ended the output."""

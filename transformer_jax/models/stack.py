@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -181,7 +181,8 @@ class Stack(nnx.Module):
         return x, jax.tree.map(jnp.sum, losses)
 
     def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
-        layers = [block.mixer.empty_cache(slots, beams, capacity) for block in self.blocks]
+        mixers = (cast(MultiHeadAttention, block.mixer) for block in self.blocks)
+        layers = [mixer.empty_cache(slots, beams, capacity) for mixer in mixers]
         return Cache.empty(layers, slots, beams, capacity)
 
     def project_source(self, encoded: Vectors, mask: Bool[Array, "slots length"]) -> Source:

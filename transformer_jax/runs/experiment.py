@@ -26,7 +26,7 @@ from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.origins import open_origin
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.saver import Saver
-from transformer_jax.training.step import Trainer
+from transformer_jax.training.step import Trainer, training_loss
 from transformer_jax.utils import logs
 from transformer_jax.utils.flax import nnx
 
@@ -92,7 +92,9 @@ class Experiment:
 
     def loss(self, model: nnx.Module, batch: Batch, dropout_key: Key = None) -> Loss:
         """The loss summed over a batch, with its weight. Dropout is on if there is a key."""
-        return self.task.loss(model, batch, dropout_key, self.config.train.label_smoothing)
+        return training_loss(
+            self.task, model, batch, dropout_key, self.config.train.label_smoothing
+        )
 
     @logs.root_logger_preserved()
     def save(self, model: nnx.Module, out: str | os.PathLike[str]) -> None:

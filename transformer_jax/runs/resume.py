@@ -181,6 +181,8 @@ def _names_another_preset(request: Request, saved: Config, facts: Mapping[str, A
     """
     if request.preset is None or "preset" in facts:
         return request.preset not in (None, facts.get("preset"))
+    if request.config.model.recurrent and not saved.model.recurrent:
+        return True
     requested = request.config.flat()
     contexts = ("model.context", "model.max_context")
     keys = [key for key in requested if key.startswith("model.") and key not in contexts]

@@ -13,11 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax import sharding
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers import auxiliary
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from transformer_jax.utils.flax import nnx
 
 SCALE_PATIENCE = 500
 """float16's loss scale doubles after this many steps without an overflow."""
@@ -55,6 +57,16 @@ class StepMetrics(NamedTuple):
     """False once the run has diverged."""
     task_metrics: Mapping[str, Float[Array, ""]]
     """The task's `Loss.metrics`, summed over the batch."""
+
+
+def training_loss(
+    task: Task, model: nnx.Module, batch: Batch, dropout_key: Key, label_smoothing: float
+) -> Loss:
+    """The task's loss, with any auxiliary losses of the blocks in its objective and its metrics."""
+    with auxiliary.collect() as added:
+        loss = task.loss(model, batch, dropout_key, label_smoothing)
+    objective = loss.objective + sum(added.values())
+    return loss._replace(objective=objective, metrics={**loss.metrics, **added})
 
 
 def over_microbatches(
@@ -109,20 +121,18 @@ class Trainer:
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.optimizer_config, self.steps, self.compute)
+        return make_optimizer(self.optimizer_config, self.steps, self.compute, self.blueprint.roles)
 
     @functools.cached_property
     def trained(self) -> list[str]:
         """The names of the weights that have gradients and optimizer state."""
-        names = list(self.blueprint.shapes)
-        frozen = self.config.frozen(names)
-        if any(".lora_" in name for name in names):
-            frozen |= {n for n in names if ".lora_" not in n and not n.startswith("head.")}
-        if len(frozen) == len(names):
+        frozen = self.config.frozen(list(self.blueprint.shapes))
+        trained = [name for name in self.blueprint.trainable if name not in frozen]
+        if not trained:
             raise UserError(
                 f"train.freeze={self.config.freeze} leaves nothing to train. Narrow it."
             )
-        return [name for name in names if name not in frozen]
+        return trained
 
     def _trained(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self.trained}
@@ -179,7 +189,7 @@ class Trainer:
 
         def objective(weights: Weights, microbatch: Batch, key: Key) -> tuple[Array, Loss]:
             model = self.blueprint.merge(state.weights | weights)
-            loss = self.task.loss(model, microbatch, key, self.config.label_smoothing)
+            loss = training_loss(self.task, model, microbatch, key, self.config.label_smoothing)
             return loss.objective * scale, loss
 
         def gradient(microbatch: Batch, index: Array) -> tuple[Weights, Loss]:

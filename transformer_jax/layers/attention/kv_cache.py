@@ -83,7 +83,7 @@ class NewTokens(NamedTuple):
     positions: Int[Array, "slots tokens"]
     real: Bool[Array, "slots tokens"]
     """False for padding, which leaves the cache as it is."""
-    index: Int[Array, "slots tokens"]
+    destinations: Int[Array, "slots tokens"]
     """Where each goes in a list of keys."""
     visible: Bool[Array, "slots tokens keys"]
     beams: int

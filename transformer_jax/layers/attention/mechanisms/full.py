@@ -42,7 +42,7 @@ class Mechanism:
     ) -> tuple[Heads, LayerCache]:
         """The output for the new tokens, and the cache with those tokens in it."""
         assert isinstance(kv_cache, KeysValues) and layout.new_tokens is not None
-        kv_cache = kv_cache.write(key, value, layout.new_tokens.index)
+        kv_cache = kv_cache.write(key, value, layout.new_tokens.destinations)
         return self.attend(query, *kv_cache.heads(), scoring, layout), kv_cache
 
     def span(self, length: int) -> int:
