@@ -1,5 +1,7 @@
 """The calls that the commands are made of."""
 
+from collections.abc import Sequence
+
 from transformer_jax.config.schema import Config, Overrides, Source, load_config
 from transformer_jax.errors import check_not_redacted
 from transformer_jax.hardware import process
@@ -79,11 +81,15 @@ def train(
 
 @logs.root_logger_preserved()
 def load(
-    model: Source, overrides: Overrides | None = None, *, distributed: bool = False
+    model: Source | Sequence[Source],
+    overrides: Overrides | None = None,
+    *,
+    distributed: bool = False,
 ) -> Predictor:
     """Loads a model onto all devices, and returns a `Predictor` that can be called on inputs.
 
     `model` is a run, whose best weights are taken, a Hugging Face folder, or a name on the hub.
+    A list of models with one tokenizer is an ensemble, which averages their probabilities.
 
         tj.load("runs/ende", {"decode.beams": 4})("A dog runs.")
     """
@@ -93,7 +99,10 @@ def load(
 
 @logs.root_logger_preserved()
 def evaluate(
-    model: Source, overrides: Overrides | None = None, *, distributed: bool = False
+    model: Source | Sequence[Source],
+    overrides: Overrides | None = None,
+    *,
+    distributed: bool = False,
 ) -> Scores:
     """Returns a model's scores by name, on `data.test` or else on the validation split.
 

@@ -5,10 +5,12 @@ Each command imports what it needs, so that `--help` does not wait for JAX.
 
 import atexit
 import errno
+import functools
 import gc
 import io
 import itertools
 import json
+import math
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -30,9 +32,15 @@ app = typer.Typer(
 
 NEW_FILES = {"data.encoding": "utf-8"}
 """The encoding of the files that a run was trained on says nothing of later ones."""
+LINE_BREAKS = str.maketrans({"\n": "\\n", "\r": "\\r"})
+"""Escapes that keep an output on one line."""
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a folder or a hub name.")]
+ModelNames = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A run, a folder or a hub name. A,B is an ensemble."),
+]
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Distributed = Annotated[bool, typer.Option("--distributed", help="Join a cluster of hosts.")]
@@ -53,20 +61,20 @@ def train(
 
 @app.command()
 def evaluate(
-    model: ModelName,
+    model: ModelNames,
     settings: Pairs = None,
     as_json: AsJson = False,
     distributed: Distributed = False,
 ) -> None:
     """Score a model on data.test."""
     tj.tune_process()
-    scores = tj.evaluate(model, _overrides(settings), distributed=distributed)
+    scores = tj.evaluate(_members(model), _overrides(settings), distributed=distributed)
     _print(json.dumps(scores) if as_json else _table(scores))
 
 
 @app.command()
 def predict(
-    model: ModelName,
+    model: ModelNames,
     settings: Pairs = None,
     text: Annotated[list[str] | None, typer.Option(help="One input.")] = None,
     files: Annotated[
@@ -83,7 +91,7 @@ def predict(
     """Run a model on texts, on files, or on standard input."""
     tj.tune_process()
     overrides = NEW_FILES | _overrides(settings) | ({"task": task} if task else {})
-    predictor, texts = tj.load(model, overrides, distributed=distributed), text or []
+    predictor, texts = tj.load(_members(model), overrides, distributed=distributed), text or []
     lines = _inputs(predictor, files or [], stdin=not (text or files))
 
     def render(prompt: str, result: dict[str, Any] | None) -> str:
@@ -109,9 +117,69 @@ def predict(
         results, answers = iter(predictor.predict(texts)), predictor.predict_lines(lines)
     for prompt in texts:
         _print(render(prompt, next(results)))
-    escapes = str.maketrans({"\n": "\\n", "\r": "\\r"} if predictor.task.one_line else {})
+    escapes = LINE_BREAKS if predictor.task.one_line else {}
     for line, answer in answers:
         _print(render(line, answer).translate(escapes))
+
+
+@app.command()
+def score(
+    model: ModelNames,
+    settings: Pairs = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", metavar="FILE", help="Lines: a text, or a source, a tab and its target."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    distributed: Distributed = False,
+) -> None:
+    """Print the log-probability and the number of tokens of each line."""
+    tj.tune_process()
+    predictor = tj.load(_members(model), NEW_FILES | _overrides(settings), distributed=distributed)
+    for _, found in predictor.score_lines(_inputs(predictor, files or [], stdin=not files)):
+        result = found or {"logprob": None, "tokens": 0}
+        if as_json:
+            _print(json.dumps(result, ensure_ascii=False))
+        else:
+            logprob = -math.inf if result["logprob"] is None else result["logprob"]
+            _print(f"{logprob:.4f}\t{result['tokens']}")
+
+
+@app.command()
+def chat(
+    model: ModelNames,
+    settings: Pairs = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+) -> None:
+    """Talk with a model. Each line of standard input is a message."""
+    tj.tune_process()
+    predictor = tj.load(_members(model), NEW_FILES | _overrides(settings))
+    conversation, escapes = predictor.chat(system), {} if sys.stdout.isatty() else LINE_BREAKS
+    prompt = functools.partial(
+        print, "> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True
+    )
+    prompt()
+    for line in _inputs(predictor, [], stdin=True):
+        if line.strip():
+            conversation(line, lambda piece: _print(piece.translate(escapes), end=""))
+        _print("")
+        prompt()
+
+
+@app.command()
+def serve(
+    model: ModelNames,
+    settings: Pairs = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 8000,
+) -> None:
+    """Answer requests over HTTP, with OpenAI's API for a language model."""
+    tj.tune_process()
+    from transformer_jax.serving import server
+
+    server.serve(tj.load(_members(model), NEW_FILES | _overrides(settings)), host=host, port=port)
 
 
 @app.command()
@@ -212,6 +280,12 @@ def _stay_on_cpu() -> None:
 
     process.use_only_cpu()
     tj.tune_process()
+
+
+def _members(model: str) -> list[str]:
+    from transformer_jax.data.io.files import split_paths
+
+    return split_paths(model)
 
 
 def _overrides(pairs: list[str] | None) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from transformer_jax.models.text import EncoderDecoder, LanguageModel
 from transformer_jax.models.vit import VisionTransformer
 from transformer_jax.pretrained.family import Family
 from transformer_jax.report.attention import AttentionMaps
+from transformer_jax.runs.chat import Chat
 from transformer_jax.runs.comparison import compare
 from transformer_jax.runs.experiment import Experiment
 from transformer_jax.runs.planning import plan
@@ -47,7 +48,7 @@ Rngs = nnx.Rngs
 __all__ = [  # noqa: RUF022
     # Training and running
     "train", "evaluate", "load", "export", "plan", "compare", "tune_process",
-    "Run", "Predictor", "AttentionMaps", "UserError",
+    "Run", "Predictor", "Chat", "AttentionMaps", "UserError",
     # A loop of your own
     "prepare", "Experiment", "Config", "load_config", "Tokenizer", "generate",
     "MeshConfig", "make_mesh", "shard_batch",

@@ -11,6 +11,7 @@ from tests import tiny
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.demo.grammar import sentence_pairs
+from transformer_jax.tasks.text.translation import Part
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,9 @@ def test_a_translator_of_sentences_takes_a_line_sentence_by_sentence(trained):
 
 
 def parts(task, text, **options):
-    found = task.parts_of(0, text, 1000, task.setup.decode.updated(**options))
+    found = task.parts_of(
+        0, Part(text, task.tokenizer.encode(text)), 1000, task.setup.decode.updated(**options)
+    )
     return [task.tokenizer.decode(part.ids) for part in found]
 
 

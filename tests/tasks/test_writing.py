@@ -10,7 +10,11 @@ from transformer_jax.tasks.text.summarisation import Summarisation
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("gpt2", {"temperature": 1}), ("t5", {"repetition_penalty": 3}), ("gpt2", {"beams": 2})],
+    [
+        ("gpt2", {"temperature": 1, "seed": 0}),
+        ("t5", {"repetition_penalty": 3}),
+        ("gpt2", {"beams": 2}),
+    ],
 )
 def test_streamed_pieces_add_up_to_the_whole(name, options):
     model, pieces = (

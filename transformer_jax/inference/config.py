@@ -1,5 +1,8 @@
 """How text is generated."""
 
+import contextlib
+import json
+import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -14,7 +17,8 @@ class DecodeConfig(Settings):
     beams: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
     """Above 1, beam search."""
     n_best: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
-    """Above 1, also gives `alternatives`: the best beams, or that many samples."""
+    """Above 1, also gives `alternatives`: that many samples, or the best of at least that many
+    beams."""
     length_penalty: float = 1.0
     """A beam's score is its log-probability over (generated tokens) ^ length_penalty."""
     early_stopping: bool | Literal["never"] = "never"
@@ -48,6 +52,12 @@ class DecodeConfig(Settings):
     """Ids that are never generated. By default, the tokenizer's other special tokens."""
     banned_first_tokens: tuple[Whole, ...] | None = None
     """Ids that never start an output."""
+    stop: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
+    """Strings that end an output, which leaves them out. Give one, or several as a JSON list."""
+    target_prefix: str | None = None
+    """The text that each translation starts with."""
+    token_logprobs: bool = False
+    """Also gives each token with its log-probability."""
     language: str | None = None
     """Of speech, as a code such as `en`. By default it is detected."""
     threshold: Share = 0.5
@@ -58,13 +68,31 @@ class DecodeConfig(Settings):
     """Translates sentence by sentence. By default, if the model was trained on sentences."""
     guess_ahead: bool = True
     """Where it pays, checks several guessed tokens in one step. The output stays the same."""
-    seed: Whole = 0
-    """A sample depends on this and on its input's number."""
+    draft: str | None = None
+    """A smaller model with the same vocabulary, which makes those guesses."""
+    seed: Whole | None = None
+    """A sample depends on this and on its input's number. Without it, a loaded model's sampling
+    calls take the seeds 0, 1, 2 and so on."""
 
     @pydantic.field_validator("end_tokens", "banned_tokens", "banned_first_tokens", mode="before")
     @classmethod
     def _listed(cls, value: object) -> object:
         return str(value).split(",") if isinstance(value, str | int) else value
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _strings(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return () if value is None else value
+        with contextlib.suppress(ValueError):
+            if value.startswith('["'):
+                return json.loads(value)
+        return [value]
+
+    @pydantic.field_validator("draft", mode="before")
+    @classmethod
+    def _path(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @pydantic.model_validator(mode="after")
     def _one_method(self) -> Self:
@@ -77,6 +105,8 @@ class DecodeConfig(Settings):
 
     def updated(self, **options: Any) -> Self:
         """These defaults under a caller's options. Asking for one method turns the other off."""
+        if not options:
+            return self
         asked = type(self)(**options)
         implied: dict[str, Any] = {}
         if asked.beams > 1:
@@ -87,7 +117,10 @@ class DecodeConfig(Settings):
             implied = {"beams": 1, "temperature": self.temperature or 1.0}
         if asked.max_length or asked.max_new_tokens:
             implied |= {"max_length": None, "max_new_tokens": None}
-        return self.replace(**implied | options)
+        merged = self.replace(**implied | options)
+        if merged.n_best > merged.beams and not merged.temperature:
+            return merged.replace(beams=merged.n_best)
+        return merged
 
     def limit(self, prompt: int, default: int) -> int:
         """How many tokens may follow a decoder's prompt of a given length."""

@@ -1,20 +1,17 @@
 """Generation on token ids."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from transformer_jax.errors import UserError
 from transformer_jax.inference import programs
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.requests import Request, options_for
-from transformer_jax.inference.session import run_requests
+from transformer_jax.inference.requests import options_for
 from transformer_jax.inference.state import Method, Options
 from transformer_jax.models.text import Decodable, check_ids
 
@@ -81,43 +78,3 @@ def _generate(
     lengths = outputs.lengths[:, 0] - options.start
     new = jnp.take_along_axis(outputs.tokens[:, 0], options.start[:, None] + jnp.arange(size), 1)
     return Generated(jnp.where(jnp.arange(size) < lengths[:, None], new, 0), lengths)
-
-
-Listener = Callable[[int], None]
-
-
-class Past(NamedTuple):
-    ids: list[int]
-    generated: int
-    limit: int
-
-    @property
-    def remaining(self) -> int:
-        return self.limit - self.generated
-
-
-def generate_all(
-    model: Decodable,
-    mesh: Mesh,
-    inputs: Sequence[Sequence[int]],
-    limits: Sequence[int],
-    numbers: Sequence[int],
-    start: int,
-    config: DecodeConfig,
-    listener: Listener | None = None,
-    encoded: Sequence[np.ndarray] = (),
-    pasts: Sequence[Past] = (),
-) -> list[list[int]]:
-    """Generates for inputs of any lengths, and returns them in order."""
-    requests = []
-    for i, (ids, limit, number) in enumerate(zip(inputs, limits, numbers, strict=True)):
-        prompt, source = ids, encoded[i] if len(encoded) else None
-        if pasts:
-            prompt, limit = pasts[i].ids, pasts[i].remaining
-        if model.has_encoder and source is None:
-            prompt, source = [start], np.array(ids)
-        requests.append(
-            Request(prompt, limit, config, number, source, listener if len(inputs) == 1 else None)
-        )
-    run_requests(model, mesh, requests)
-    return [request.outputs[0].tokens for request in requests]

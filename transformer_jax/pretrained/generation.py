@@ -28,7 +28,7 @@ UNSUPPORTED = {
     **dict.fromkeys(("num_return_sequences", "guidance_scale"), 1),
     **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits"), 0),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias")),
     **dict.fromkeys(("forced_decoder_ids", "dola_layers")),
     "exponential_decay_length_penalty": None,
 }
@@ -51,6 +51,8 @@ def decode_settings(config: Json) -> dict[str, Any]:
     settings |= {ours: values[key] for ours, key in KEYS.items() if key in values}
     if "max_new_tokens" in settings:
         settings.pop("max_length", None)
+    if "stop_strings" in values:  # They are not exported, since transformers keeps them in a text.
+        settings["stop"] = values["stop_strings"]
     if values.get("do_sample"):
         settings |= {key: values.get(key, default) for key, default in SAMPLING.items()}
     return settings

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,25 @@ import jax
 import jax.numpy as jnp
 
 from transformer_jax import sharding
-from transformer_jax.config.schema import Config, Overrides
+from transformer_jax.config.schema import Config, Overrides, Source
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import fasta, sources
 from transformer_jax.data.formats.sources import gather
 from transformer_jax.data.formats.tables import Record
+from transformer_jax.data.pipeline.chat import has_template
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.models.blueprint import Blueprint, weights_of
 from transformer_jax.models.catalog import model_class, refuse_ignored
+from transformer_jax.models.ensemble import Ensemble
+from transformer_jax.models.text import Decodable
 from transformer_jax.pretrained import export
 from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
+from transformer_jax.runs import ensembles
+from transformer_jax.runs.chat import Chat, Message
+from transformer_jax.runs.sessions import KeptSession, Write, iterate, outside_session
 from transformer_jax.tasks.base import HELD_OUT, Result, Scores, Task, TaskAssets, find_task
 from transformer_jax.tasks.text.translation import SAMPLE_PAIRS, Translation
 from transformer_jax.training import memory
@@ -43,15 +49,19 @@ ADJUSTABLE = (
     *("data.prefix", "data.season", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
 )
 """The settings that mean something for a model that is already trained."""
+SHARED_WITH_DRAFT = ("mesh.", "compute.", "precision")
 LINES_AT_ONCE = 2048
 MAX_CHARACTERS = 10_000_000
 """The limit for one input, and roughly for the lines that are read at once."""
+MOST_KEPT_INPUTS = 4
+"""A call with so few inputs leaves its engine and its cache for the next call."""
 
 
 class Predictor:
     """A trained model, as `load` returns it. `model` is the Flax module.
 
     Call it on an input or a list of inputs, as in `tj.load("runs/en-de")("A dog.", beams=4)`.
+    Several threads may call it at once. `draft` is the module of `decode.draft`, if there is one.
     """
 
     def __init__(self, config: Config, task: Task, origin: Origin) -> None:
@@ -70,6 +80,8 @@ class Predictor:
             for name, x in origin.weights(shapes, roles, new_head=False)
         }
         self.model = self._blueprint.merge(weights)
+        self.draft: Decodable | None = None
+        self._session, self._seeds = KeptSession(), itertools.count()
 
     def _shapes(self, matrix_type: Any) -> dict[str, jax.ShapeDtypeStruct]:
         shapes, roles = self._blueprint.sharded_shapes(self.mesh), self._blueprint.roles
@@ -78,7 +90,36 @@ class Predictor:
         }
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], overrides: Overrides) -> "Predictor":
+    def open(cls, path: Source | Sequence[Source], overrides: Overrides) -> "Predictor":
+        """Loads a model, or a list of models as an ensemble, with the draft that it asks for."""
+        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        if not paths:
+            raise UserError("The list of models is empty. Give at least one.")
+        members = [cls._configured(path, overrides) for path in paths]
+        tasks = [(origin.path, task) for _, task, origin in members]
+        if len(members) > 1:
+            ensembles.check_compatible("An ensemble", tasks)
+            if len({config.data.prefix for config, _, _ in members}) > 1:
+                raise UserError("An ensemble needs one data.prefix, and these models have several.")
+            # The first model's settings apply, within the shortest of the contexts.
+            context = min(config.model.context for config, _, _ in members)
+            shortened = {"model.context": context, "model.train_length": None}
+            if context < members[0][0].model.context:
+                members[0] = cls._configured(paths[0], {**overrides, **shortened})
+        config, draft = members[0][0], None
+        if config.decode.draft:
+            shared = {k: v for k, v in config.flat().items() if k.startswith(SHARED_WITH_DRAFT)}
+            draft = cls._configured(config.decode.draft, shared)
+            ensembles.check_compatible("decode.draft", [tasks[0], (draft[2].path, draft[1])])
+        predictor, *others = (cls(*member) for member in members)
+        if others:
+            predictor.model = Ensemble([member.model for member in (predictor, *others)])
+        if draft:
+            predictor.draft = cls(*draft).model
+        return predictor
+
+    @staticmethod
+    def _configured(path: Source, overrides: Overrides) -> tuple[Config, Task, Origin]:
         requested = {
             key: value
             for key, value in flatten(overrides).items()
@@ -86,7 +127,10 @@ class Predictor:
         }
         origin = open_origin(path, requested.get("task"))
         task = find_task(requested.get("task") or origin.task)
-        saved = Config().overridden(origin.settings(task.name) | {"task": task.name})
+        stored = flatten(origin.settings(task.name)) | {"task": task.name}
+        if "decode.stop" not in stored and stored.get("decode.seed") == 0:
+            del stored["decode.seed"]  # Runs from before that setting stored 0 for no seed.
+        saved = Config().overridden(stored)
         config = saved.overridden(requested)
         before = saved.flat()
         changed = {k: v for k, v in config.flat().items() if k in requested and v != before[k]}
@@ -105,7 +149,7 @@ class Predictor:
             facts = task.sentence_facts(_validation_pairs(origin, saved.data))
             if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in requested:
                 config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
-        return cls(config, task(config, TaskAssets(origin.tokenizer, facts)), origin)
+        return config, task(config, TaskAssets(origin.tokenizer, facts)), origin
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """An output for an input, or a list for a list. Options are the `decode.*` settings."""
@@ -115,17 +159,22 @@ class Predictor:
     def predict(self, inputs: Any, **options: Any) -> list[Result]:
         """The whole result for each input, as `predict --json` prints it."""
         numbered = dict(enumerate(self._listed(inputs)))
+        return self._results(numbered, self._decode(options)) if numbered else []
+
+    def _decode(self, options: Mapping[str, Any]) -> DecodeConfig:
+        """The settings of one call. Seeds are counted, so that every host draws the same."""
         decode = self.config.decode.updated(**options)
-        return self._results(numbered, decode)
+        if decode.draft != self.config.decode.draft:
+            raise UserError('A draft is loaded with its model: load(model, {"decode.draft": ...}).')
+        if decode.temperature and decode.seed is None:
+            return decode.model_copy(update={"seed": next(self._seeds) % 2**31})
+        return decode
 
     def _results(self, inputs: dict[int, Any], decode: DecodeConfig) -> list[Result]:
-        for number, item in inputs.items():
-            parts = item if isinstance(item, tuple) else (item,)
-            if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
-                raise UserError(
-                    f"Input {number + 1} has over {MAX_CHARACTERS:,} characters. Split it."
-                )
-        results = self.task.predict(self.model, self.mesh, inputs, decode)
+        _check_sizes(inputs)
+        keep = len(inputs) * decode.n_best <= MOST_KEPT_INPUTS
+        with self._session.active(self.model, self.draft, decode, keep):
+            results = self.task.predict(self.model, self.mesh, inputs, decode)
         return [
             {"id": item.name, **result} if isinstance(item, fasta.Protein) else result
             for item, result in zip(inputs.values(), results, strict=True)
@@ -147,17 +196,78 @@ class Predictor:
     def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
         """Writes one input's output as it is generated, by default to standard output."""
         write = write or functools.partial(print, end="", flush=True, file=sys.stdout)
-        self.task.stream(self.model, self.mesh, given, self.config.decode.updated(**options), write)
+        decode = self._decode(options)
+        if echo := self.task.echo(given, decode):
+            write(echo)
+        self._stream(self._session, given, decode, write)
+
+    def iter_text(self, given: Any, **options: Any) -> Iterator[str]:
+        """Yields one input's output in pieces as it is generated, without the prompt.
+
+        Generation goes no further than the pieces that are taken.
+
+            for piece in model.iter_text("Once upon a time", stop="."):
+                print(piece, end="")
+        """
+        return iterate(functools.partial(self._stream, self._session, given, self._decode(options)))
+
+    def _stream(self, session: KeptSession, given: Any, decode: DecodeConfig, write: Write) -> None:
+        _check_sizes({0: given})
+        write = outside_session(write)
+        with session.active(self.model, self.draft, decode):
+            self.task.stream(self.model, self.mesh, given, decode, write)
+
+    def chat(self, system: str | None = None, **options: Any) -> Chat:
+        """Starts a conversation, with a system message if one is given.
+
+        Options are the `decode.*` settings of every reply.
+        """
+        if self.task.body != "decoder" or not has_template(self.task.tokenizer):
+            raise UserError(
+                f"{self.origin.path} has no chat template. Choose a model that was trained on "
+                "conversations, or give this one its input with `predict`."
+            )
+        session, context = KeptSession(), self.task.context
+        reply_tokens = min(self.config.decode.updated(**options).limit(0, context), context // 4)
+
+        def reply(messages: list[Message], write: Write) -> None:
+            self._stream(session, messages, self._decode(options), write)
+
+        opening = [{"role": "system", "content": system}] if system else []
+        return Chat(reply, self.task.tokenizer, context - reply_tokens, opening)
+
+    def score(self, inputs: Any, **options: Any) -> Any:
+        """The `logprob` in nats and the number of `tokens` of a text, or a list for a list.
+
+        A tuple is a source or a prompt, and then the target that is scored.
+
+            model.score([("A dog runs.", "Ein Hund rennt."), ("A dog runs.", "Eine Katze.")])
+        """
+        is_one = isinstance(inputs, str | tuple)
+        numbered = dict(enumerate([inputs] if is_one else inputs))
+        results = self._scores(numbered, self.config.decode.updated(**options))
+        return results[0] if is_one else results
+
+    def _scores(self, inputs: dict[int, Any], decode: DecodeConfig) -> list[Result]:
+        _check_sizes(inputs)
+        return self.task.score(self.model, self.mesh, inputs, decode)
 
     def predict_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
         """Each line with its result, or with None if it is blank, reading lines in chunks."""
-        first, min_cost = 0, MAX_CHARACTERS // LINES_AT_ONCE
-        for chunk in gather(lines, min_cost * LINES_AT_ONCE, lambda line: max(len(line), min_cost)):
-            inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
-            results = self._results(inputs, self.config.decode)
-            answers = dict(zip(inputs, results, strict=True))
-            yield from ((line, answers.get(first + i)) for i, line in enumerate(chunk))
-            first += len(chunk)
+        return _in_chunks(lines, functools.partial(self._results, decode=self._decode({})))
+
+    def score_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
+        """As `predict_lines`, for `score`. A tab parts a source or prompt from its target."""
+        # A table of translations may have further columns, but a language model's text has tabs.
+        splits = 1 if self.task.body == "decoder" else 2
+
+        def scores(chunk: dict[int, str]) -> list[Result]:
+            inputs = {
+                n: tuple(x.split("\t", splits)[:2]) if "\t" in x else x for n, x in chunk.items()
+            }
+            return self._scores(inputs, self.config.decode)
+
+        return _in_chunks(lines, scores)
 
     def plot(self, inputs: Any, path: str | os.PathLike[str]) -> list[Result]:
         """Draws the results, such as a detector's boxes, and returns them."""
@@ -170,11 +280,17 @@ class Predictor:
 
     def attention(self, given: Any, **options: Any) -> AttentionMaps:
         """The attention weights of every layer and head on one input."""
+        self._refuse_ensemble("show its attention")
         decode = self.config.decode.updated(**options)
         return AttentionMaps(self.task.attention(self.model, self.mesh, given, decode))
 
+    def _refuse_ensemble(self, action: str) -> None:
+        if isinstance(self.model, Ensemble):
+            raise UserError(f"An ensemble cannot {action}. Load one of its models.")
+
     def export(self, out: str | os.PathLike[str]) -> None:
         """Writes a new folder that transformers loads."""
+        self._refuse_ensemble("be exported")
         folder = Path(absolute(out))
         if (
             "://" in os.fspath(out)
@@ -217,8 +333,11 @@ class Predictor:
 
     def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over."""
+        batches = self.task.batches(examples, self.config.train.batch)
+        if isinstance(self.model, Ensemble):
+            return ensembles.mean_loss(self.task, self.model, self.mesh, batches)
         scorer = Evaluator(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
-        return scorer(weights_of(self.model), self.task.batches(examples, self.config.train.batch))
+        return scorer(weights_of(self.model), batches)
 
     def _examples(self) -> Sequence[Any]:
         data = self.config.data
@@ -232,6 +351,24 @@ class Predictor:
         if data.valid:
             return self.task.read(data.valid, data)
         return self.task.read(self.origin.folder / HELD_OUT, DataConfig())
+
+
+def _check_sizes(inputs: Mapping[int, Any]) -> None:
+    for number, item in inputs.items():
+        parts = item if isinstance(item, tuple) else (item,)
+        if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
+            raise UserError(f"Input {number + 1} has over {MAX_CHARACTERS:,} characters. Split it.")
+
+
+def _in_chunks(
+    lines: Iterable[str], results_for: Callable[[dict[int, str]], list[Result]]
+) -> Iterator[tuple[str, Result | None]]:
+    first, min_cost = 0, MAX_CHARACTERS // LINES_AT_ONCE
+    for chunk in gather(lines, min_cost * LINES_AT_ONCE, lambda line: max(len(line), min_cost)):
+        inputs = {first + i: line for i, line in enumerate(chunk) if line.strip()}
+        answers = dict(zip(inputs, results_for(inputs), strict=True))
+        yield from ((line, answers.get(first + i)) for i, line in enumerate(chunk))
+        first += len(chunk)
 
 
 def _validation_pairs(run: SavedRun, data: DataConfig) -> list[Record]:

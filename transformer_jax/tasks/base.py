@@ -154,8 +154,18 @@ class Task(abc.ABC, Generic[Model]):
         decode: DecodeConfig,
         write: Callable[[str], Any],
     ) -> None:
-        """Calls `write` with the text that `show` gives for one input, piece by piece if it can."""
+        """Calls `write` with what `show` gives after the `echo`, piece by piece if it can."""
         write(self.show(given, self.predict(model, mesh, {0: given}, decode)[0]))
+
+    def echo(self, given: Any, decode: DecodeConfig) -> str:
+        """Returns the text that is printed before an output: the input, if that continues it."""
+        return ""
+
+    def score(
+        self, model: Model, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+    ) -> list[Result]:
+        """Returns the log-probability of each text or pair, as `score --json` prints it."""
+        raise UserError(f"The task {self.name} scores no text. Language models and translators do.")
 
     def attention(self, model: Model, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
         """Returns the model's attention weights on one input."""
@@ -294,6 +304,13 @@ def texts_of(inputs: Mapping[int, Any]) -> list[str]:
         if not isinstance(value, str):
             raise UserError(f"Input {number + 1} is a {type(value).__name__}. Give it as text.")
     return list(inputs.values())
+
+
+def text_or_pair(number: int, value: Any) -> tuple[str, str | None]:
+    """An input as two texts, of which the second is None unless the input is a pair."""
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return texts_of({number: value[0]})[0], texts_of({number: value[1]})[0]
+    return texts_of({number: value})[0], None
 
 
 def sample_indices(count: int) -> range:

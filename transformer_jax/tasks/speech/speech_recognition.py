@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import os
+import statistics
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,6 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.batching import in_rows
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.generate import generate_all
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, split
 from transformer_jax.models.cost import Pass, Work
@@ -45,6 +45,7 @@ from transformer_jax.tasks.base import (
 from transformer_jax.tasks.file_task import FileTask, Rng, file_field
 from transformer_jax.tasks.loss import token_loss
 from transformer_jax.tasks.speech import no_speech
+from transformer_jax.tasks.text import generation, results
 from transformer_jax.utils.extras import need
 from transformer_jax.utils.flax import nnx
 
@@ -176,8 +177,8 @@ class SpeechRecognition(FileTask[SpeechToText]):
 
     def _transcribe(
         self, model: SpeechToText, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
-    ) -> Iterator[tuple[int, str, list[int]]]:
-        """For each piece that holds speech: its input's number, the language and the new ids."""
+    ) -> Iterator[tuple[int, str, list[generation.Generation]]]:
+        """For each piece that holds speech: its input's number, the language, and its texts."""
         pieces = (
             (number, piece)
             for number, source in inputs.items()
@@ -205,68 +206,59 @@ class SpeechRecognition(FileTask[SpeechToText]):
                 languages.append(spoken.get(number, decode.language or codes[index]))
                 if not is_doubtful:
                     spoken[number] = languages[-1]
-            prompts = list(map(self.prompt, languages))
-            generated = generate_all(
-                model, mesh, prompts, [limit] * len(chunk), numbers, 0, decode, None, encoded
-            )
-            for i, ids in enumerate(generated):
-                logprob = functools.partial(self._logprob, model, mesh, encoded[i], prompts[i], ids)
-                text = self.tokenizer.decode(ids)
-                if not (doubtful[i] and no_speech.is_invented(chunk[i][1], text, logprob)):
-                    yield numbers[i], languages[i], ids
-
-    def _logprob(
-        self,
-        model: SpeechToText,
-        mesh: Mesh,
-        encoded: np.ndarray,
-        prompt: list[int],
-        ids: list[int],
-    ) -> float:
-        """The mean log-probability of the generated tokens."""
-        row = {"encoded": encoded, **_targets([*prompt, *ids], len(prompt), self.context)}
-        return float(in_rows(lambda batch: _mean_logprob(model, batch), mesh, [row], 1)[0])
+            prompts = [
+                generation.Prompt(self.prompt(language), limit, number, source)
+                for language, number, source in zip(languages, numbers, encoded, strict=True)
+            ]
+            generated = generation.generate_texts(model, mesh, self.tokenizer, prompts, decode)
+            for i, texts in enumerate(generated):
+                logprob = functools.partial(statistics.fmean, texts[0].logprobs or [0])
+                if not (doubtful[i] and no_speech.is_invented(chunk[i][1], texts[0].text, logprob)):
+                    yield numbers[i], languages[i], texts
 
     def predict(
         self, model: SpeechToText, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
-        results: dict[int, Result] = {
-            n: file_field(source) | {"text": "", "language": decode.language}
+        languages = dict.fromkeys(inputs, decode.language)
+        pieces: dict[int, list[list[generation.Generation]]] = {number: [] for number in inputs}
+        for number, language, texts in self._transcribe(model, mesh, inputs, decode):
+            languages[number] = language
+            pieces[number].append(texts)
+        return [
+            file_field(source)
+            | results.generated(self.tokenizer, pieces[n], decode, lambda x: "".join(x).strip())
+            | {"language": languages[n]}
             for n, source in inputs.items()
-        }
-        for number, language, ids in self._transcribe(model, mesh, inputs, decode):
-            text = results[number]["text"] + self.tokenizer.decode(ids)
-            results[number] |= {"text": text.strip(), "language": language}
-        return list(results.values())
+        ]
 
     def assess(
         self, model: SpeechToText, mesh: Mesh, examples: Sequence[Spoken], loss: float
     ) -> tuple[Scores, Samples]:
-        results = self.predict(
+        found = self.predict(
             model, mesh, dict(enumerate(e.file for e in examples)), self.setup.decode
         )
-        return error_rates([e.text for e in examples], [result["text"] for result in results]), [
+        return error_rates([e.text for e in examples], [result["text"] for result in found]), [
             {
                 "file": os.path.basename(examples[i].file),
-                "output": results[i]["text"],
+                "output": found[i]["text"],
                 "reference": examples[i].text,
             }
-            for i in sample_indices(len(results))
+            for i in sample_indices(len(found))
         ]
 
     def attention(
         self, model: SpeechToText, mesh: Mesh, given: Any, decode: DecodeConfig
     ) -> list[View]:
         """The sound is shown in steps of 0.2 seconds, and the padding after it as one."""
-        samples = sound.open_sound(given)
+        samples, decode = sound.open_sound(given), decode.replace(stop=())
         if len(samples) > self.window or np.abs(samples).max(initial=0) <= SILENCE:
             raise UserError(
                 f"Only up to {self.window / sound.RATE:g} seconds of speech can be shown."
             )
         if not (transcribed := list(self._transcribe(model, mesh, {0: samples}, decode))):
             raise UserError("The model hears no speech in this recording.")
-        ((_, language, ids),) = transcribed
-        prompt = self.prompt(language)
+        ((_, language, texts),) = transcribed
+        prompt, ids = self.prompt(language), texts[0].ids
         fed = [*prompt, *ids[:-1]]
         weights = attention_views.weights_of_one(
             model, [self._features(samples)["sound"], fed], skipped="encoder"
@@ -303,14 +295,6 @@ def _encode_and_detect(
     no_speech_probability = jax.nn.softmax(logits)[:, no_speech_ids].sum(axis=1)
     outputs = encoded, logits[:, languages].argmax(axis=1), no_speech_probability
     return jax.tree.map(sharding.constrain, outputs)  # type: ignore[no-any-return]
-
-
-@jax.jit
-def _mean_logprob(model: SpeechToText, batch: Batch) -> Float[Array, "batch"]:
-    logprobs = jax.nn.log_softmax(model.logits(model.hidden(batch["encoded"], batch["inputs"])))
-    chosen = jnp.take_along_axis(logprobs, batch["targets"][..., None], axis=-1)[..., 0]
-    weights = batch["weights"]
-    return sharding.constrain((chosen * weights).sum(axis=1) / weights.sum(axis=1).clip(1))
 
 
 def error_rates(references: Sequence[str], outputs: Sequence[str]) -> Scores:

@@ -14,16 +14,26 @@ from transformer_jax.data.pipeline import chat
 from transformer_jax.data.pipeline.corpus import Corpus
 from transformer_jax.data.tokenizers.spelling import spell
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.scoring import Target, score_targets
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Result, Samples, Task, find_task
-from transformer_jax.tasks.text import generation
+from transformer_jax.tasks.base import (
+    Batch,
+    Result,
+    Samples,
+    Task,
+    find_task,
+    text_or_pair,
+    texts_of,
+)
+from transformer_jax.tasks.text import generation, results
 from transformer_jax.tasks.text.batching import Batching, Documents
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.tasks.text.prompts import PromptFormat, is_conversation
@@ -101,36 +111,70 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         fine_tuned, ends = bool(self.setup.model.pretrained), self.prompt_format.end_tokens
         return generation.with_special_tokens(decode, self.tokenizer, fine_tuned, ends)
 
-    def generate(
+    def predict(
         self,
         model: LanguageModel,
         mesh: Mesh,
         inputs: Mapping[int, Any],
         decode: DecodeConfig,
         on_text: generation.OnText | None = None,
-    ) -> list[str]:
-        decode, tokenizer = self.completed(decode), self.tokenizer
-        prompts = {n: self.prompt_format.encode(n, prompt, decode) for n, prompt in inputs.items()}
-        for number, ids in prompts.items():
+    ) -> list[Result]:
+        if decode.target_prefix:
+            raise UserError("decode.target_prefix is for translators. Put the text in the prompt.")
+        decode, prompts = self.completed(decode), []
+        for number, prompt in inputs.items():
+            ids = self.prompt_format.encode(number, prompt, decode)
             if len(ids) > self.context:
                 message = (
                     "Input %d has %d tokens, more than model.context=%d, so only its end is read."
                 )
                 log.warning(message, number + 1, len(ids), self.context)
-        limits = {n: decode.limit(len(ids), self.default_limit) for n, ids in prompts.items()}
-        # A continuation is decoded after its prompt. An answer is a text of its own.
-        echoed = [prompts[n] if self.prompt_format.echo(inputs[n], decode) else [] for n in inputs]
-        listener = generation.token_listener(on_text, tokenizer, decode, *echoed[:1])
-        outputs = generation.continue_prompts(model, mesh, prompts, limits, decode, listener)
-        return [
-            generation.output_text(tokenizer, ids, decode, prompt)
-            for ids, prompt in zip(outputs.values(), echoed, strict=True)
-        ]
+            limit, is_continued = (
+                decode.limit(len(ids), self.default_limit),
+                self.echo(prompt, decode),
+            )
+            prompts.append(generation.Prompt(ids, limit, number, None, bool(is_continued)))
+        outputs = generation.generate_texts(model, mesh, self.tokenizer, prompts, decode, on_text)
+        return [results.generated(self.tokenizer, [output], decode) for output in outputs]
 
-    def predict(
+    def score(
         self, model: LanguageModel, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
-        return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
+        """A target is scored exactly as it is written, with no end token."""
+        targets, continued = [], []
+        for number, item in inputs.items():
+            target, before = self._target(number, item, decode)
+            if (length := len(target.prompt) + len(target.tokens) - 1) > self.context:
+                message = (
+                    "Input %d has %d tokens, more than model.context=%d, so it is read through a "
+                    "sliding window."
+                )
+                log.warning(message, number + 1, length, self.context)
+            targets.append(target)
+            continued.append(before)
+        found = zip(targets, score_targets(model, mesh, targets), continued, strict=True)
+        texts = (generation.Generation("", list(x.tokens), *rest) for x, *rest in found)
+        return [results.scored(self.tokenizer, [text], decode) for text in texts]
+
+    def _target(self, number: int, item: Any, decode: DecodeConfig) -> tuple[Target, list[int]]:
+        """What to score, and the ids that its text continues."""
+        encode = self.tokenizer.encode
+        if isinstance(item, tuple | list) and len(item) == 2 and is_conversation(item[0]):
+            prompt, (text,) = item[0], texts_of({number: item[1]})
+        else:
+            prompt, answer = text_or_pair(number, item)
+            if answer is None:
+                return Target([self.tokenizer.start], encode(prompt)), []
+            text = answer
+        ids = self.prompt_format.encode(number, prompt, decode)
+        if not self.echo(prompt, decode):
+            return Target(ids, encode(text)), []
+        # Some tokenizers put a space before a text, so a continuation is encoded after something.
+        for opening in (prompt, "\n"):
+            first, whole = self.tokenizer.encode_batch([opening, opening + text])
+            if whole[: len(first)] == first:
+                return Target(ids, whole[len(first) :]), ids
+        return Target(ids, encode(text)), ids
 
     def stream(
         self,
@@ -140,20 +184,22 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         decode: DecodeConfig,
         write: Callable[[str], Any],
     ) -> None:
-        write(self.prompt_format.echo(given, decode))
-        generate = functools.partial(self.generate, model, mesh, {0: given}, decode)
-        generation.stream_text(generate, self.tokenizer, write)
+        predict = functools.partial(self.predict, model, mesh, {0: given}, decode)
+        generation.stream_text(predict, write)
+
+    def echo(self, given: Any, decode: DecodeConfig) -> str:
+        return self.prompt_format.echo(given, decode)
 
     def show(self, given: Any, result: Result) -> str:
-        return f"{self.prompt_format.echo(given, self.setup.decode)}{result['text']}"
+        return f"{self.echo(given, self.setup.decode)}{result['text']}"
 
     def is_one(self, inputs: Any) -> bool:
         return super().is_one(inputs) or is_conversation(inputs)
 
     def samples(self, model: LanguageModel, mesh: Mesh, examples: Sequence[Record]) -> Samples:
         prompts = [self.sample_prompt(example) for example in examples[:4]]
-        texts = self.generate(model, mesh, dict(enumerate(prompts)), self.setup.decode)
-        return [{"prompt": p, "output": text} for p, text in zip(prompts, texts, strict=True)]
+        found = self.predict(model, mesh, dict(enumerate(prompts)), self.setup.decode)
+        return [{"prompt": p, "output": x["text"]} for p, x in zip(prompts, found, strict=True)]
 
     def sample_prompt(self, example: Record) -> str:
         """The prompt that a report makes of a validation example."""

@@ -42,11 +42,13 @@ class Summarisation(Translation):
     def default_limit(self, source_length: int) -> int:
         return 128
 
-    def parts_of(self, number: int, text: str, max_length: int, decode: DecodeConfig) -> list[Part]:
-        if len(ids := self.tokenizer.encode(text)) > max_length:
+    def parts_of(
+        self, number: int, whole: Part, max_length: int, decode: DecodeConfig
+    ) -> list[Part]:
+        if len(whole.ids) > max_length:
             message = "Input %d has %d tokens, of which the model reads %d."
-            log.warning(message, number + 1, len(ids), max_length)
-        return [Part(text, ids[:max_length])]
+            log.warning(message, number + 1, len(whole.ids), max_length)
+        return [Part(whole.text, whole.ids[:max_length])]
 
     def compare(self, outputs: list[str], references: list[str]) -> Scores:
         """The mean F-measures, from 0 to 100, with stemming."""

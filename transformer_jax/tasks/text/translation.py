@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,7 +22,8 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.generate import generate_all
+from transformer_jax.inference.requests import Output
+from transformer_jax.inference.scoring import Target, score_targets
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Pass, RecurrentWork, Work
@@ -29,8 +31,16 @@ from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Result, Samples, Scores, sample_indices, texts_of
-from transformer_jax.tasks.text import generation
+from transformer_jax.tasks.base import (
+    Batch,
+    Result,
+    Samples,
+    Scores,
+    sample_indices,
+    text_or_pair,
+    texts_of,
+)
+from transformer_jax.tasks.text import generation, results
 from transformer_jax.tasks.text.batching import Batching, RecordMask, WholeExamples, check_skipped
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.utils.flax import nnx
@@ -39,6 +49,8 @@ log = logging.getLogger(__name__)
 
 SAMPLE_PAIRS = 300
 """How many pairs are sampled to decide whether a corpus consists of single sentences."""
+PLAIN_SENTENCE = re.compile(r"[\w ,'-]*+\W*+")
+"""Words with no mark between them that could end a sentence. Such a text needs no splitter."""
 Seq2Seq = EncoderDecoder | RecurrentEncoderDecoder
 
 
@@ -141,57 +153,136 @@ class Translation(CorpusTask[Seq2Seq]):
         fine_tuned = bool(self.setup.model.pretrained)
         return generation.with_special_tokens(decode, self.tokenizer, fine_tuned)
 
-    def _generate_ids(
-        self,
-        model: Seq2Seq,
-        mesh: Mesh,
-        source_ids: Sequence[list[int]],
-        numbers: Sequence[int],
-        decode: DecodeConfig,
-        max_length: int,
-        on_text: generation.OnText | None = None,
-    ) -> list[list[int]]:
-        limits = [
-            min(decode.limit(1, self.default_limit(len(ids))), max_length) for ids in source_ids
-        ]
-        listener = generation.token_listener(on_text, self.tokenizer, decode)
-        start = self.tokenizer.start
-        return generate_all(model, mesh, source_ids, limits, numbers, start, decode, listener)
+    @property
+    def _max_part_length(self) -> int:
+        return max(self.context - len(self.openings[0]) - 1, 1)
 
-    def generate(
+    def _source(self, ids: Sequence[int]) -> list[int]:
+        return [*self.openings[0], *ids, self.tokenizer.end]
+
+    def _prompt(self, number: int, ids: Sequence[int], decode: DecodeConfig) -> generation.Prompt:
+        source = np.array(self._source(ids))
+        limit = min(decode.limit(1, self.default_limit(len(source))), self.context)
+        return generation.Prompt([self.tokenizer.start], limit, number, source)
+
+    def _split(self, texts: Mapping[int, str], decode: DecodeConfig) -> list[list[Part]]:
+        """The parts of each numbered text. A blank text has none."""
+        wholes = map(Part, texts.values(), self.tokenizer.encode_batch(texts.values()))
+        max_length = self._max_part_length
+        return [
+            self.parts_of(number, whole, max_length, decode) if whole.text.strip() else []
+            for number, whole in zip(texts, wholes, strict=True)
+        ]
+
+    def predict(
         self,
         model: Seq2Seq,
         mesh: Mesh,
         inputs: Mapping[int, Any],
         decode: DecodeConfig,
         on_text: generation.OnText | None = None,
-    ) -> list[str]:
-        """Splits each input into parts, translates all the parts together, and joins them again."""
-        decode, prefix = self.completed(decode), self.openings[0]
-        max_length = max(self.context - len(prefix) - 1, 1)
-        numbers: list[int] = []
-        parts: list[Part] = []
-        for number, text in zip(inputs, texts_of(inputs), strict=True):
-            text_parts = self.parts_of(number, text, max_length, decode) if text.strip() else []
-            numbers += [number] * len(text_parts)
-            parts += text_parts
-        source_ids = [[*prefix, *part.ids, self.tokenizer.end] for part in parts]
-        outputs = self._generate_ids(
-            model, mesh, source_ids, numbers, decode, self.context, on_text
-        )
+    ) -> list[Result]:
+        """Splits each input into parts, translates all the parts together, and joins them again.
 
-        texts: dict[int, list[tuple[str, str]]] = {number: [] for number in inputs}
-        for number, part, ids in zip(numbers, parts, outputs, strict=True):
-            texts[number].append((part.text, generation.output_text(self.tokenizer, ids, decode)))
-        unfinished = sum(not generation.has_ended(ids, decode) for ids in outputs)
+        An input is a text, or a pair of a text and the start of its translation.
+        """
+        decode, tokenizer = self.completed(decode), self.tokenizer
+        pairs = {number: text_or_pair(number, item) for number, item in inputs.items()}
+        split = self._split({number: text for number, (text, _) in pairs.items()}, decode)
+        prompts: list[generation.Prompt] = []
+        prefixes: dict[int, str] = {}
+        for (number, (_, prefix)), parts in zip(pairs.items(), split, strict=True):
+            if parts and (prefix := prefix or decode.target_prefix) and prefix.strip():
+                prefixes |= enumerate(_target_sentences(prefix, len(parts)), len(prompts))
+            prompts += [self._prompt(number, part.ids, decode) for part in parts]
+        if prefixes:
+            prompts = self._with_prefixes(model, mesh, prompts, prefixes, decode)
+        outputs = generation.generate_texts(model, mesh, tokenizer, prompts, decode, on_text)
+
+        unfinished = sum(not best.has_ended for best, *_ in outputs)
         if unfinished and not (decode.max_new_tokens or decode.max_length):
             log.warning("%d output(s) did not end, and stop at the length limit.", unfinished)
-        return list(map(sentences.join, texts.values()))
+        remaining = iter(outputs)
+        return [
+            results.generated(
+                tokenizer, [next(remaining) for _ in parts], decode, functools.partial(_join, parts)
+            )
+            for parts in split
+        ]
 
-    def predict(
+    def _with_prefixes(
+        self,
+        model: Seq2Seq,
+        mesh: Mesh,
+        prompts: list[generation.Prompt],
+        prefixes: Mapping[int, str],
+        decode: DecodeConfig,
+    ) -> list[generation.Prompt]:
+        """The prompts, of which those at some indices go on with a given text, which is scored."""
+        prompts, targets = list(prompts), []
+        for index, ids in zip(
+            prefixes, self.tokenizer.encode_batch(prefixes.values()), strict=True
+        ):
+            prompt, ids = prompts[index], [*self.openings[1], *ids]
+            if len(ids) >= self.context:
+                raise UserError(
+                    f"The prefix of input {prompt.number + 1} fills model.context={self.context}. "
+                    "Shorten it."
+                )
+            targets.append(Target(prompt.ids, ids, np.asarray(prompt.source).tolist()))
+        found = zip(prefixes, targets, score_targets(model, mesh, targets), strict=True)
+        for index, (start, tokens, _), logprobs in found:
+            limit = decode.limit(1 + len(tokens), prompts[index].limit)
+            prompts[index] = prompts[index]._replace(
+                ids=[*start, *tokens],
+                limit=min(limit, self.context - len(tokens)),
+                prefix=Output(list(tokens), logprobs),
+            )
+        return prompts
+
+    def score(
         self, model: Seq2Seq, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
-        return [{"text": text} for text in self.generate(model, mesh, inputs, decode)]
+        """A target is scored with its end token, and by sentence if it is translated that way."""
+        tokenizer, texts, translations = self.tokenizer, {}, []
+        for number, item in inputs.items():
+            texts[number], translation = text_or_pair(number, item)
+            if translation is None:
+                raise UserError(
+                    f"Input {number + 1} has no target. Give a source, a tab and its target, or in "
+                    "Python, a pair."
+                )
+            translations.append(translation)
+        split = self._split(texts, decode)
+        aligned = list(map(self._aligned, texts, texts.values(), split, translations))
+        flat = list(itertools.chain.from_iterable(aligned))
+        encoded = tokenizer.encode_batch(translation for _, translation in flat)
+        targets = [
+            Target(
+                [tokenizer.start], [*self.openings[1], *ids, tokenizer.end], self._source(source)
+            )
+            for (source, _), ids in zip(flat, encoded, strict=True)
+        ]
+        if too_long := sum(len(target.tokens) > self.context for target in targets):
+            message = "%d target(s) exceed model.context=%d, and are read through a sliding window."
+            log.warning(message, too_long, self.context)
+        found = zip(targets, score_targets(model, mesh, targets), strict=True)
+        scores = (generation.Generation("", list(x.tokens), logprobs) for x, logprobs in found)
+        return [results.scored(tokenizer, [next(scores) for _ in x], decode) for x in aligned]
+
+    def _aligned(
+        self, number: int, text: str, parts: list[Part], translation: str
+    ) -> list[tuple[list[int], str]]:
+        """Each part's ids with its sentence of the translation, or else the two texts whole."""
+        if len(parts) == 1:
+            return [(parts[0].ids, translation)]
+        if parts and len(translated := sentences.split(translation)) == len(parts):
+            return [(part.ids, x.strip()) for part, x in zip(parts, translated, strict=True)]
+        if len(ids := self.tokenizer.encode(text)) <= self._max_part_length:
+            return [(ids, translation)]
+        message = "Input %d gets no score, since its source is longer than model.context=%d tokens."
+        log.warning(message, number + 1, self.context)
+        return []
 
     def stream(
         self,
@@ -201,20 +292,21 @@ class Translation(CorpusTask[Seq2Seq]):
         decode: DecodeConfig,
         write: Callable[[str], Any],
     ) -> None:
-        generate = functools.partial(self.generate, model, mesh, {0: given}, decode)
-        generation.stream_text(generate, self.tokenizer, write)
+        predict = functools.partial(self.predict, model, mesh, {0: given}, decode)
+        generation.stream_text(predict, write)
 
     def attention(self, model: Seq2Seq, mesh: Mesh, given: Any, decode: DecodeConfig) -> list[View]:
         """Each row of cross-attention is labelled with the token that it predicted."""
         tokenizer, (text,) = self.tokenizer, texts_of({0: given})
-        source = [*self.openings[0], *tokenizer.encode(text), tokenizer.end]
+        source = self._source(ids := tokenizer.encode(text))
         attention_views.check_length(len(source), self.context)
         # The decoder reads at least the start token, so there is always one row to label.
-        decode = self.completed(decode)
+        decode = self.completed(decode).replace(stop=())
         if decode.limit(1, 1) < 1:
             decode = decode.replace(max_new_tokens=1, max_length=None)
-        max_length = min(self.context, attention_views.MAX_TOKENS)
-        (output,) = self._generate_ids(model, mesh, [source], [0], decode, max_length)
+        prompt = self._prompt(0, ids, decode)
+        prompt = prompt._replace(limit=min(prompt.limit, attention_views.MAX_TOKENS))
+        output = generation.generate_texts(model, mesh, tokenizer, [prompt], decode)[0][0].ids
         decoder_input = [tokenizer.start, *output[:-1]]
         weights = attention_views.weights_of_one(model, [source, decoder_input])
         read, fed, predicted = (spell(tokenizer, ids) for ids in (source, decoder_input, output))
@@ -222,18 +314,19 @@ class Translation(CorpusTask[Seq2Seq]):
             weights, encoder=(read, read), decoder=(fed, fed), cross=(predicted, read)
         )
 
-    def parts_of(self, number: int, text: str, max_length: int, decode: DecodeConfig) -> list[Part]:
+    def parts_of(
+        self, number: int, whole: Part, max_length: int, decode: DecodeConfig
+    ) -> list[Part]:
         """The whole text, or its sentences if it is too long or the model knows only sentences."""
         by_sentence = decode.by_sentence
         if by_sentence is None:
             by_sentence = self.facts.get("by_sentence", False)
-        if not by_sentence and len(ids := self.tokenizer.encode(text)) <= max_length:
-            return [Part(text, ids)]
-        pieces = sentences.split(text, self.facts.get("sentence_rules", "en"))
-        encoded = self.tokenizer.encode_batch(map(str.strip, pieces) if pieces[1:] else [text])
-        parts = [
-            p for whole in map(Part, pieces, encoded) for p in self._shortened(whole, max_length)
-        ]
+        fits = len(whole.ids) <= max_length
+        if fits and (not by_sentence or PLAIN_SENTENCE.fullmatch(whole.text)):
+            return [whole]
+        pieces = sentences.split(whole.text, self.facts.get("sentence_rules", "en"))
+        encoded = self.tokenizer.encode_batch(map(str.strip, pieces)) if pieces[1:] else [whole.ids]
+        parts = [p for x in map(Part, pieces, encoded) for p in self._shortened(x, max_length)]
         if not by_sentence or len(parts) > len(pieces):
             message = "Input %d is longer than model.context=%d tokens, and is read in %d parts."
             log.warning(message, number + 1, self.context, len(parts))
@@ -255,7 +348,8 @@ class Translation(CorpusTask[Seq2Seq]):
         self, model: Seq2Seq, mesh: Mesh, examples: Sequence[Record], loss: float
     ) -> tuple[Scores, Samples]:
         texts, references = ([record[side] for record in examples] for side in range(2))
-        outputs = self.generate(model, mesh, dict(enumerate(texts)), self.setup.decode)
+        found = self.predict(model, mesh, dict(enumerate(texts)), self.setup.decode)
+        outputs = [result["text"] for result in found]
         scores, _ = super().assess(model, mesh, examples, loss)
         return scores | self.compare(outputs, references), [
             {"source": texts[i][:1000], "output": outputs[i], "reference": references[i]}
@@ -282,3 +376,15 @@ class Translation(CorpusTask[Seq2Seq]):
                 max_new_tokens=min(self.default_limit(self.context), self.context)
             )
         return self.name, tokenizer, decode
+
+
+def _join(parts: Sequence[Part], outputs: list[str]) -> str:
+    if len(outputs) == 1:
+        return outputs[0]
+    return sentences.join([(part.text, x) for part, x in zip(parts, outputs, strict=False)])
+
+
+def _target_sentences(prefix: str, count: int) -> list[str]:
+    """A prefix in at most `count` sentences. A space at its end belongs to the next token."""
+    pieces = sentences.split(prefix) if count > 1 else [prefix]
+    return [x.strip() for x in (*pieces[: count - 1], "".join(pieces[count - 1 :])) if x.strip()]
