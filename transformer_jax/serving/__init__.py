@@ -1,0 +1,1 @@
+"""An HTTP server for a loaded model. It needs the extra `serve`."""
