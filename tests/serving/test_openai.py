@@ -6,6 +6,7 @@ import pytest
 from transformer_jax.inference.engine import Engine
 
 MODEL, PROMPT = "llama-3", "we go"
+SAMPLED = {"temperature": 2.0, "seed": 7}
 MESSAGES = [{"role": "user", "content": PROMPT}]
 
 
@@ -59,11 +60,11 @@ def test_a_chat_has_the_models_answer_whole_and_streamed(server, llama):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_ends_the_text_before_it(server, stream):
-    whole = complete(server).choices[0].text
-    stop = whole[len(whole) // 2 :][:2]
-    found = complete(server, stop=stop, stream=stream)
+    whole = complete(server, **SAMPLED).choices[0].text
+    stop = max((whole[i : i + 3] for i in range(len(whole) - 2)), key=whole.index)
+    found = complete(server, stop=stop, stream=stream, **SAMPLED)
     choices = [chunk.choices[0] for chunk in found] if stream else found.choices
-    assert "".join(choice.text for choice in choices) == whole[: whole.index(stop)]
+    assert "".join(choice.text for choice in choices) == whole[: whole.index(stop)] != ""
     assert choices[-1].finish_reason == "stop"
 
 
@@ -75,19 +76,18 @@ def test_an_end_token_as_the_last_allowed_token_is_a_stop(serving, llama, monkey
 
 
 def test_n_samples_differ_and_follow_from_the_seed(server, llama):
-    options = {"temperature": 2.0, "seed": 7}
-    expected = llama([PROMPT] * 2, max_new_tokens=6, **options)
-    found = complete(server, n=2, **options)
+    expected = llama([PROMPT] * 2, max_new_tokens=6, **SAMPLED)
+    found = complete(server, n=2, **SAMPLED)
     assert [choice.text for choice in found.choices] == expected and len(set(expected)) == 2
     assert found.usage.prompt_tokens == complete(server).usage.prompt_tokens
     streamed = ["", ""]
-    for chunk in complete(server, n=2, stream=True, **options):
+    for chunk in complete(server, n=2, stream=True, **SAMPLED):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
     assert streamed == expected
 
 
 def test_samples_without_a_seed_differ(server):
-    assert len({complete(server, temperature=5).choices[0].text for _ in range(3)}) > 1
+    assert len({complete(server, temperature=5).choices[0].text for _ in range(8)}) > 1
 
 
 def test_several_prompts_keep_their_order(server, llama):

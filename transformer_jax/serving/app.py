@@ -19,7 +19,9 @@ from transformer_jax.serving.choices import Choices
 from transformer_jax.serving.completions import ChatCompletion, Completion
 from transformer_jax.serving.gate import Gate, error_response
 from transformer_jax.serving.limits import Limits, Refusal
-from transformer_jax.serving.service import TEXT_GENERATORS, Service
+from transformer_jax.serving.service import Service
+from transformer_jax.tasks.text.language_model import LanguageModelling
+from transformer_jax.tasks.text.translation import Translation
 
 DEFAULT_CHAT_TOKENS = 1024
 """Chat clients seldom give a limit, and expect a whole answer."""
@@ -71,13 +73,13 @@ class Endpoints:
         return JSONResponse(self._model)
 
     async def completions(self, request: Request) -> Response:
-        self._check_task(TEXT_GENERATORS, "completions")
+        self._check_task((LanguageModelling, Translation), "completions")
         body = _parse(schemas.CompletionBody, request)
         options = body.options() | {"token_logprobs": body.logprobs is not None}
         return await self._complete(Completion, request, body, body.prompt, options)
 
     async def chat(self, request: Request) -> Response:
-        self._check_task(("decoder",), "chat completions")
+        self._check_task((LanguageModelling,), "chat completions")
         body = _parse(schemas.ChatBody, request)
         options = body.options() | {"token_logprobs": body.logprobs}
         decode = self._service.predictor.config.decode
@@ -115,8 +117,8 @@ class Endpoints:
         if name != self._name:
             raise Refusal(f"This server has the model {self._name}, not {name}.", 404, "model")
 
-    def _check_task(self, bodies: tuple[str, ...], what: str) -> None:
-        if self._task.body not in bodies:
+    def _check_task(self, kinds: tuple[type, ...], what: str) -> None:
+        if not isinstance(self._task, kinds):
             raise Refusal(f"The task {self._task.name} gives no {what}. Use /predict.", 404)
 
 

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import functools
-import itertools
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 from transformer_jax.serving.batcher import Options
 from transformer_jax.serving.scheduler import Job
 from transformer_jax.serving.service import Service
+from transformer_jax.tasks.base import Result
+from transformer_jax.tasks.text import generation
 
 
 class Piece(NamedTuple):
@@ -34,15 +36,16 @@ class Choices:
         stream: bool,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        service.check(len(prompts) * n, options)
-        self._service, self._options, self._n = service, options, n
+        self._service, self._n, self._stream = service, n, stream
+        self._decode = service.check(len(prompts) * n, options)
+        if self._decode.seed is None:
+            self._decode = self._decode.replace(seed=secrets.randbelow(2**31))
         self._loop = asyncio.get_running_loop()
         # The scheduler never waits for a slow client. The limit on new tokens bounds this queue.
         self._events: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
         self._jobs: list[Job] = []
-        for choice, (prompt, sample) in enumerate(itertools.product(prompts, range(n))):
-            call = functools.partial(self._stream if stream else self._predict, choice, prompt)
-            job, future = service.start(call, cleanup, sample)
+        for choice, prompt in enumerate(prompt for prompt in prompts for _ in range(n)):
+            job, future = service.start(functools.partial(self._generate, choice, prompt), cleanup)
             future.add_done_callback(functools.partial(self._on_done, choice))
             self._jobs.append(job)
 
@@ -66,22 +69,27 @@ class Choices:
         new = sum(len(request.outputs[0].tokens) for job in self._jobs for request in job.requests)
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
-    def _predict(self, choice: int, prompt: Any) -> Piece:
-        (result,) = self._service.predict_now([prompt], self._options)
-        return Piece(choice, result["text"], tokens=result.get("tokens"))
+    def _generate(self, choice: int, prompt: Any) -> Piece:
+        """Runs in a worker thread. A sample's number in its prompt's choices seeds it."""
+        predictor: Any = self._service.predictor
+        inputs, results = {choice % self._n: prompt}, list[Result]()
 
-    def _stream(self, choice: int, prompt: Any) -> Piece:
-        # A language model writes the prompt that it continues first, and a completion has none.
-        skipped = len(self._service.task.show(prompt, {"text": ""}))
+        def predict(on_text: generation.OnText | None = None) -> list[Result]:
+            arguments = predictor.model, predictor.mesh, inputs, self._decode, on_text
+            results.extend(predictor.task.predict(*arguments))
+            return results
 
         def write(text: str) -> None:
-            nonlocal skipped
-            piece, skipped = Piece(choice, text[skipped:]), max(skipped - len(text), 0)
-            if piece.text:
-                self._loop.call_soon_threadsafe(self._events.put_nowait, piece)
+            if text:
+                self._loop.call_soon_threadsafe(self._events.put_nowait, Piece(choice, text))
 
-        self._service.predictor.stream(prompt, write, **self._options)
-        return Piece(choice, "")
+        if self._stream:
+            generation.stream_text(predict, write)
+        else:
+            predict()
+        return Piece(
+            choice, "" if self._stream else results[0]["text"], None, results[0].get("tokens")
+        )
 
     def _on_done(self, choice: int, future: asyncio.Future[Piece]) -> None:
         if future.cancelled():

@@ -145,17 +145,12 @@ def _fit_together(order: Order, requests: Sequence[Request]) -> bool:
 
 
 class Job(Session):
-    """The session of one call to the model. It hands the call's sequences to the scheduler.
+    """The session of one call to the model. It hands the call's sequences to the scheduler."""
 
-    `sample` tells the samples of one prompt apart.
-    """
-
-    def __init__(
-        self, scheduler: Scheduler, check: Callable[[Request], None], sample: int = 0
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, check: Callable[[Request], None]) -> None:
         super().__init__(scheduler.draft)
         self.requests: list[Request] = []
-        self._scheduler, self._check, self._sample = scheduler, check, sample
+        self._scheduler, self._check = scheduler, check
         self._stopped: set[int] = set()
         self._order: Order | None = None
         self._cancelled = False
@@ -164,7 +159,6 @@ class Job(Session):
         order = self._order = Order(model, mesh, requests)
         for request in requests:
             self._check(request)
-            request.number += self._sample
             if request.on_token:
                 request.on_token = self._guarded(request.on_token, order, len(self.requests))
             self.requests.append(request)

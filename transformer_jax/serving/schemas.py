@@ -94,6 +94,7 @@ class PredictOptions(Sampling):
     n_best: Count | None = None
     length_penalty: Annotated[float, Field(ge=-8, le=8)] | None = None
     token_logprobs: bool | None = None
+    target_prefix: str | None = None
     language: Annotated[str, Field(max_length=64)] | None = None
     threshold: Share | None = None
     chat: bool | None = None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.requests import Request
 from transformer_jax.runs.predictor import Predictor
 from transformer_jax.serving.batcher import Batcher, Options
@@ -14,8 +15,7 @@ from transformer_jax.serving.scheduler import Job, Scheduler
 from transformer_jax.tasks.base import Result
 
 T = TypeVar("T")
-TEXT_GENERATORS = ("decoder", "encoder-decoder")
-GENERATORS = (*TEXT_GENERATORS, "speech encoder-decoder")
+GENERATORS = ("decoder", "encoder-decoder", "speech encoder-decoder")
 """The values of `Task.body` for which a task's work goes through the engine."""
 
 
@@ -26,7 +26,7 @@ class Service:
         self.predictor, self.task, self.limits = predictor, predictor.task, limits
         self.max_requests = limits.uploads if self.task.takes_files else limits.requests
         self.scheduler = Scheduler(predictor.draft)
-        self._batcher = Batcher(self.predict_now, limits.inputs)
+        self._batcher = Batcher(self._predict, limits.inputs)
         self._workers = ThreadPoolExecutor(self.max_requests, "request")
 
     def close(self) -> None:
@@ -34,8 +34,8 @@ class Service:
         self._batcher.close()
         self.scheduler.close()
 
-    def check(self, inputs: int, options: Options) -> None:
-        """Refuses a request that asks for too much. The server's own settings are never that."""
+    def check(self, inputs: int, options: Options) -> DecodeConfig:
+        """A request's settings, unless it asks for more than the limits and the server's own."""
         limits, decode = self.limits, self.predictor.config.decode
         if inputs > limits.inputs:
             raise Refusal(f"A request may have {limits.inputs} inputs or choices, not {inputs}.")
@@ -47,7 +47,7 @@ class Service:
             limit = max(limit, getattr(decode, name) or 0)
             if options.get(name, 0) > limit:
                 raise Refusal(f"A request may ask for {limit} {label}, not {options[name]}.")
-        decode.updated(**options)
+        return decode.updated(**options)
 
     def _check_prompt(self, request: Request) -> None:
         limit = min(self.task.context, self.limits.prompt_tokens)
@@ -55,10 +55,10 @@ class Service:
             raise Refusal(f"A prompt may have 1 to {limit} tokens, not {len(request.prompt)}.")
 
     def start(
-        self, call: Callable[[], T], cleanup: contextlib.ExitStack, sample: int = 0
+        self, call: Callable[[], T], cleanup: contextlib.ExitStack
     ) -> tuple[Job, asyncio.Future[T]]:
         """Starts a call that generates. It is cancelled when `cleanup` closes."""
-        job = Job(self.scheduler, self._check_prompt, sample)
+        job = Job(self.scheduler, self._check_prompt)
 
         def run() -> T:
             with job.active():
@@ -74,9 +74,9 @@ class Service:
     ) -> list[Result]:
         self.check(len(inputs), options)
         if self.task.body in GENERATORS:
-            return await self.start(lambda: self.predict_now(inputs, options), cleanup)[1]
+            return await self.start(lambda: self._predict(inputs, options), cleanup)[1]
         return await asyncio.wrap_future(self._batcher.submit(inputs, options))
 
-    def predict_now(self, inputs: list[Any], options: Options) -> list[Result]:
+    def _predict(self, inputs: list[Any], options: Options) -> list[Result]:
         # A task could take a list for one input, such as a history of items, but not an iterator.
         return self.predictor.predict(iter(inputs), **options)
