@@ -38,6 +38,9 @@ class Platform(NamedTuple):
     """The tokens in one device's batch when an encoder predicts."""
     decode_rows: int
     """The most sequences, beams included, that one device generates at one time."""
+    engines: int
+    """The engines that share one device. Much of a CPU's step runs on one core, and a second
+    engine keeps the others busy meanwhile."""
     free_rows: int
     """A step with this many rows takes about as long as reading the weights, or as one row."""
     cache_bytes: int
@@ -55,6 +58,7 @@ _ACCELERATOR: dict[str, Any] = {
     "sparse_blocks": 32,
     "inference_tokens": 16_384,
     "decode_rows": 256,
+    "engines": 1,
     "free_rows": 128,
     "cache_bytes": 2**32,
     "prefill_tokens": (32, 128, 512, 2048),
@@ -70,6 +74,7 @@ PLATFORMS = {
         sparse_blocks=None,
         inference_tokens=1024,
         decode_rows=128,
+        engines=2,
         free_rows=8,
         cache_bytes=2**30,
         prefill_tokens=(16, 64, 128, 256),

@@ -47,8 +47,8 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
     def read_source(model: Any, source: jax.Array, mask: jax.Array) -> Any:
         return model.read_source(*(sharding.constrain(x, "batch") for x in (source, mask)))
 
-    def admit(*arguments: Any) -> Any:
-        return _placed(programs.admit(*arguments))
+    def admit(state: State, prompts: programs.Prompts, sources: Any, rows: jax.Array) -> Any:
+        return _placed(programs.admit(state, prompts, jax.tree.map(lambda x: x[rows], sources)))
 
     def deactivate(state: State, stopped: jax.Array) -> Any:
         return _placed(state._replace(active=state.active & ~stopped))

@@ -5,6 +5,7 @@ slots are free, or a listener is waiting for tokens.
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,9 @@ class Engine:
         """The tokens in each slot's cache, which a request that begins with them need not read."""
         self._shape: Shape | None = None
         self._state: State
+        self._sources: Any = None
+        self._read_ahead: dict[Running, int] = {}
+        """The waiting requests whose source is encoded already, with their row of `_sources`."""
 
     def submit(self, request: Request) -> None:
         config = request.config
@@ -87,6 +91,7 @@ class Engine:
             self._state = self._programs.resized(self._arrays, shape, self._state, index)
         else:
             self._state = self._programs.empty_state(self._arrays, shape)
+        self._read_ahead = {}
         spare, self._shape = shape.slots - len(kept), shape
         self._slots = [self._slots[i] for i in kept] + [None] * spare
         self._cached = [self._cached[i][: shape.size] for i in kept] + [[]] * spare
@@ -95,7 +100,7 @@ class Engine:
         assert self._shape is not None
         shape, free = self._shape, [i for i, running in enumerate(self._slots) if not running]
         rows, unread = self._sizer.admitted_at_once(shape), {}
-        while self._waiting and len(free) >= min(max(shape.slots // 4, 1), len(self._waiting)):
+        while self._waiting and len(free) >= min(max(shape.slots // 8, 1), len(self._waiting)):
             group: dict[int, Running] = {}
             cached = []
             while free and len(group) < rows and self._waiting:
@@ -128,7 +133,7 @@ class Engine:
     def _start(self, group: dict[int, Running], cached: list[int], rows: int) -> None:
         assert self._shape is not None
         # The last member also fills the rows of padding, which no slot takes.
-        members, sources = list(group.values()), ()
+        members, sources = list(group.values()), ((), None)
         members += members[-1:] * (rows - len(members))
         requests = [running.request for running in members]
         sizes = [
@@ -143,12 +148,27 @@ class Engine:
             _padded(cached, rows),
             options_for([request.config for request in requests], starts, limits, pauses, numbers),
         )
-        if source_shape := self._shape.source:
-            inputs: list[Any] = [request.source for request in requests]
-            mask = np.arange(source_shape[0]) < _padded(list(map(len, inputs)), rows)[:, None]
-            table = _table(inputs, rows, source_shape)
-            sources = self._programs.read_source(self._arrays, table, mask)
-        self._state = self._programs.admit(self._state, prompts, sources)
+        if self._shape.source:
+            sources = self._encoded(list(group.values()), rows)
+        self._state = self._programs.admit(self._state, prompts, *sources)
+
+    def _encoded(self, group: list[Running], rows: int) -> tuple[Any, Any]:
+        """An encoder's output that includes the group's, and the rows of it that they have.
+
+        The encoder also reads the requests that are next in line, since larger batches are faster.
+        """
+        assert self._shape is not None
+        shape = self._shape
+        if not all(running in self._read_ahead for running in group):
+            count = self._sizer.encoded_at_once(shape)
+            following = itertools.islice(self._waiting, count - len(group))
+            members = [*group, *(x for x in following if shapes.holds(shape, x))]
+            inputs: list[Any] = [running.request.source for running in members]
+            mask = np.arange(shape.source[0]) < _padded(list(map(len, inputs)), count)[:, None]
+            table = _table(inputs, count, shape.source)
+            self._sources = self._programs.read_source(self._arrays, table, mask)
+            self._read_ahead = {running: row for row, running in enumerate(members)}
+        return self._sources, _padded([self._read_ahead.pop(running) for running in group], rows)
 
     def _prefill(self, unread: dict[int, list[int]]) -> None:
         if not unread:

@@ -1,7 +1,7 @@
 """What the next token may be: lengths, repetition, and forced and banned tokens."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,49 +14,74 @@ T = TypeVar("T")
 Logits = Float[Array, "slots beams vocabulary"]
 
 
-def under_rules(
-    choose: Callable[[Logits], T],
-    logits: Logits,
-    sequences: Sequences,
-    options: Options,
-    method: Method,
-) -> T:
-    """Calls `choose` on the logits as the rules leave them, which apply in transformers' order."""
+class Rules(NamedTuple):
+    """A step's logits under the rules. In a usual step, no rule passes over all of them."""
 
-    def penalised() -> T:
-        penalty = options.repetition_penalty[:, None, None]
-        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        seen = _among(_history(sequences), logits.shape[2])
-        return choose(_constrained(jnp.where(seen, lowered, logits), sequences, options, method))
+    logits: Logits
+    """With -inf for the banned tokens."""
+    normalisers: Float[Array, "slots beams"]
+    """Of the model's own distribution."""
+    forced: Int[Array, "slots"]
+    """The one token that a slot may take, or -1."""
+    forced_logits: Float[Array, "slots beams"]
+    penalty: Float[Array, "slots"]
+    history: Int[Array, "slots beams size"]
 
-    return jax.lax.cond(  # type: ignore[no-any-return]
-        jnp.any(options.repetition_penalty != 1),
-        penalised,
-        lambda: choose(_constrained(logits, sequences, options, method)),
-    )
+    @classmethod
+    def of(cls, logits: Logits, sequences: Sequences, options: Options, method: Method) -> "Rules":
+        length, normalisers = sequences.lengths[:, 0], jax.nn.logsumexp(logits, axis=2)
+        first = length == options.start
+        last = (length == options.max_length - 1) & (options.forced_last_token >= 0)
+        forced = jnp.where(first, options.forced_first_token, -1)
+        forced = jnp.where(last, options.forced_last_token, forced)
+        forced_logits = jnp.take_along_axis(logits, forced[:, None, None], 2, mode="clip")[..., 0]
+
+        def ban_when(now: Bool[Array, "slots"], tokens: tuple[int, ...]) -> Array:
+            ids = jnp.where(now[:, None, None], np.array(tokens, np.int32), -1)
+            return jnp.broadcast_to(ids, (*normalisers.shape, len(tokens)))
+
+        history = _history(sequences)
+        banned = [
+            ban_when(length >= 0, method.banned_tokens),
+            ban_when(length < options.min_length, method.end_tokens),
+            ban_when(first, method.banned_first_tokens),
+        ]
+        if size := method.no_repeat_ngram_size:
+            banned.append(_repeats(history, sequences.lengths, size))
+        # As -inf depends on all that has read the logits, XLA knows that it may overwrite them.
+        lowest = jnp.minimum(normalisers + forced_logits, -jnp.inf)
+        logits = _set(logits, jnp.concatenate(banned, axis=2), lowest)
+        return cls(logits, normalisers, forced, forced_logits, options.repetition_penalty, history)
+
+    def apply(self, choose: Callable[[Logits, Array], T], *, normalised: bool) -> T:
+        """Calls `choose(scores, shifts)`. A token's score is its own plus its beam's shift.
+
+        As in transformers, the penalty is on logits, or if `normalised`, on log-probabilities.
+        """
+        shifts = -self.normalisers * normalised
+
+        def in_full() -> T:
+            scores, penalty = self.logits + shifts[..., None], self.penalty[:, None, None]
+            seen = _set(jnp.zeros(scores.shape, bool), self.history, jnp.ones(shifts.shape, bool))
+            lowered = jnp.where(scores < 0, scores * penalty, scores / penalty)
+            forced = self.forced[:, None, None]
+            only_forced = jnp.where(jnp.arange(scores.shape[2]) == forced, 0.0, -jnp.inf)
+            scores = jnp.where(forced >= 0, only_forced, jnp.where(seen, lowered, scores))
+            return choose(scores, jnp.zeros_like(shifts))
+
+        is_usual = jnp.all((self.penalty == 1) & (self.forced < 0))
+        return jax.lax.cond(is_usual, lambda: choose(self.logits, shifts), in_full)  # type: ignore[no-any-return]
+
+    def logprobs(self, beams: Int[Array, "slots n"], tokens: Int[Array, "slots n"]) -> Array:
+        """The model's own log-probabilities of tokens that the rules allow."""
+        slots = jnp.arange(len(tokens))[:, None]
+        logits = self.logits.at[slots, beams, tokens].get(mode="clip")
+        logits = jnp.where(tokens == self.forced[:, None], self.forced_logits[slots, beams], logits)
+        return logits - self.normalisers[slots, beams]
 
 
 def is_end(tokens: Int[Array, "*shape"], method: Method) -> Bool[Array, "*shape"]:
     return jnp.any(tokens[..., None] == np.array(method.end_tokens, np.int32), axis=-1)
-
-
-def _constrained(logits: Logits, sequences: Sequences, options: Options, method: Method) -> Logits:
-    ids, length = np.arange(logits.shape[2]), sequences.lengths[:, 0]
-    first = length == options.start
-    banned = np.isin(ids, method.banned_tokens) | (
-        (length < options.min_length)[:, None] & np.isin(ids, method.end_tokens)
-    )
-    if method.banned_first_tokens:
-        banned |= first[:, None] & np.isin(ids, method.banned_first_tokens)
-    banned = banned[:, None]
-    if size := method.no_repeat_ngram_size:
-        banned |= _among(_repeats(sequences, size), len(ids))
-
-    last = (length == options.max_length - 1) & (options.forced_last_token >= 0)
-    forced = jnp.where(first, options.forced_first_token, -1)
-    forced = jnp.where(last, options.forced_last_token, forced)[:, None, None]
-    only_forced = jnp.where(jnp.arange(len(ids)) == forced, 0.0, -jnp.inf)
-    return jnp.where(forced >= 0, only_forced, jnp.where(banned, -jnp.inf, logits))
 
 
 def _history(sequences: Sequences) -> Int[Array, "slots beams size"]:
@@ -65,21 +90,21 @@ def _history(sequences: Sequences) -> Int[Array, "slots beams size"]:
     return jnp.where(written, sequences.tokens, -1)
 
 
-def _among(tokens: Int[Array, "slots beams size"], vocabulary: int) -> Bool[Array, "slots beams _"]:
-    def mark(row: Array) -> Array:
-        marks = jnp.zeros(vocabulary, bool).at[row]
-        return marks.set(True, mode="drop", wrap_negative_indices=False)
+def _set(x: Logits, tokens: Int[Array, "slots beams n"], values: Array) -> Array:
+    """Gives some tokens of each beam that beam's value. A token of -1 is none."""
 
-    return jax.vmap(jax.vmap(mark))(tokens)
+    def of_beam(row: Array, ids: Array, value: Array) -> Array:
+        return row.at[ids].set(value, mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(jax.vmap(of_beam))(x, tokens, values)
 
 
-def _repeats(sequences: Sequences, size: int) -> Int[Array, "slots beams size"]:
+def _repeats(history: Int[Array, "slots beams size"], lengths: Array, size: int) -> Array:
     """The tokens that have followed the latest `size - 1` tokens before, and -1 for the others."""
-    history = _history(sequences)
     padded = jnp.pad(history, ((0, 0), (0, 0), (size - 1, 0)), constant_values=-1)
     same = history >= 0
     for back in range(size - 1):
         earlier = padded[..., back : back + history.shape[2]]
-        latest = jnp.take_along_axis(padded, sequences.lengths[..., None] + back, 2, mode="clip")
+        latest = jnp.take_along_axis(padded, lengths[..., None] + back, 2, mode="clip")
         same &= (earlier >= 0) & (earlier == latest)
     return jnp.where(same, history, -1)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer_jax.inference.rules import is_end, under_rules
+from transformer_jax.inference.ranking import best_tokens
+from transformer_jax.inference.rules import Rules, is_end
 from transformer_jax.inference.state import Method, Options, State
 from transformer_jax.layers.dropout import fold, random_bits
 from transformer_jax.models.text import Decodable
@@ -48,10 +49,10 @@ def _append(
 ) -> State:
     options, length = state.options, state.sequences.lengths[:, 0]
     keys = jax.vmap(fold)(options.key, length)
-    allowed = under_rules(lambda x: x[:, 0], logits, state.sequences, options, method)
+    rules = Rules.of(logits, state.sequences, options, method)
+    allowed = rules.apply(lambda scores, _: scores[:, 0], normalised=False)
     chosen = choose(allowed, keys, options)[:, None]
-    logit = jnp.take_along_axis(logits, chosen[..., None], axis=2, mode="clip")[..., 0]
-    sequences = state.sequences.appended(chosen, logit - jax.nn.logsumexp(logits, axis=2), takes)
+    sequences = state.sequences.appended(chosen, rules.logprobs(0 * chosen, chosen), takes)
     ends = takes & (is_end(chosen[:, 0], method) | (length + 1 >= options.pause_length))
     return state._replace(sequences=sequences, active=state.active & ~ends)
 
@@ -66,9 +67,7 @@ def choose(logits: Logits, keys: UInt32[Array, "slots 2"], options: Options) -> 
 
 
 def _argmax(x: Logits) -> Int[Array, "slots"]:
-    """A CPU vectorises these two plain reductions, and not `jnp.argmax`."""
-    ids = jnp.arange(x.shape[1])
-    return jnp.min(jnp.where(x == x.max(axis=1, keepdims=True), ids, len(ids) - 1), axis=1)
+    return best_tokens(x[:, None], jnp.zeros((len(x), 1)), 1)[2][:, 0]
 
 
 def _sample(logits: Logits, keys: UInt32[Array, "slots 2"], options: Options) -> Array:

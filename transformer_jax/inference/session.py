@@ -2,15 +2,22 @@
 
 import contextlib
 import contextvars
+import itertools
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from jax.sharding import Mesh
 
+from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference.engine import Engine
 from transformer_jax.inference.guessing import DraftGuesser, Guesser
 from transformer_jax.inference.requests import Request
 from transformer_jax.inference.state import Method
 from transformer_jax.models.text import Decodable
+
+SHARED_FROM = 64
+"""The fewest requests for each engine when several share the work."""
 
 
 class Session:
@@ -43,10 +50,35 @@ class Session:
     def run(self, model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> None:
         method = Method.of(requests[0].config)
         try:
-            self.engine(model, mesh, method).run(requests)
+            engines = [self.engine(model, mesh, method)]
+            if self.draft is None and mesh.size == 1:
+                count = min(DEFAULT.platform.engines, len(requests) // SHARED_FROM)
+                engines += [Engine(model, mesh, method, Guesser()) for _ in range(count - 1)]
+            _run_together(engines, requests)
         except BaseException:  # After Ctrl-C, for one, its state may be half updated.
             self._engines.pop(method, None)
             raise
+
+
+def _run_together(engines: list[Engine], requests: Sequence[Request]) -> None:
+    """Deals the requests out. The first engine runs in this thread, and each other in its own."""
+    failed = threading.Event()
+
+    def finish(engine: Engine) -> None:
+        try:
+            while engine.busy and not failed.is_set():
+                engine.step()
+        except BaseException:
+            failed.set()
+            raise
+
+    for engine, request in zip(itertools.cycle(engines), requests):
+        engine.submit(request)
+    with ThreadPoolExecutor(len(engines)) as pool:
+        others = [pool.submit(finish, engine) for engine in engines[1:]]
+        finish(engines[0])
+        for other in others:
+            other.result()
 
 
 _active: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)

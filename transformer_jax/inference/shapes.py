@@ -56,12 +56,17 @@ class Sizer:
 
     def admitted_at_once(self, shape: Shape) -> int:
         """Requests start in groups, so that an encoder reads several at a time."""
-        return max(shape.slots // 4, self._devices) if shape.source else shape.slots
+        return max(shape.slots // 8, self._devices) if shape.source else shape.slots
+
+    def encoded_at_once(self, shape: Shape) -> int:
+        rows = self._platform.inference_tokens // 2 // shape.source[0] * self._devices
+        group = self.admitted_at_once(shape)
+        return max(min(rows, shape.slots) // group, 1) * group
 
     def wake_at(self, shape: Shape, running: int, waiting: int) -> int:
         """The number of active slots at which the host has something to do."""
         if waiting:
-            group = min(max(shape.slots // 4, 1), waiting)
+            group = min(max(shape.slots // 8, 1), waiting)
             return max(min(shape.slots - group, running - 1), 0)
         return running // 4 if shape.slots >= 8 * self._devices else 0
 

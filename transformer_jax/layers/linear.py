@@ -77,7 +77,7 @@ def project(
         exact = functools.partial(jnp.einsum, preferred_element_type=jnp.int32)
         matrix_first = on_cpu and 8 <= len(rows) <= FEW_ROWS
         return matrix.times(rows, functools.partial(_rows_times, exact, matrix_first)).astype(dtype)
-    matrix_first = on_cpu and not narrow and 2 <= len(rows) <= FEW_ROWS
+    matrix_first = on_cpu and not narrow and len(rows) <= min(FEW_ROWS, rows.shape[1] // 4)
     multiply = functools.partial(product, compute=compute, dtype=dtype)
     return _rows_times(multiply, matrix_first, rows.astype(compute.activation_dtype), matrix)
 
@@ -90,6 +90,8 @@ def _rows_times(
     A CPU's kernel first copies its right operand. With few rows, copying the matrix would take as
     long as the product. The barrier stops XLA from swapping the operands back.
     """
+    if matrix_first and len(rows) == 1:
+        return einsum("oi,i->o", matrix, rows[0])[None]
     if matrix_first:
         return jax.lax.optimization_barrier(einsum("oi,ni->on", matrix, rows)).T
     return einsum("ni,oi->no", rows, matrix)

@@ -197,7 +197,7 @@ class RecurrentEncoderDecoder(nnx.Module):
         segment_ids = mask.astype(jnp.int32)
         encoded = self.encoder(self._embed(source), segment_ids)
         summary = _summaries(encoded, segment_ids, mask[:, None])[:, None]
-        attended = KeysValues(self.decoder.blocks.keys(encoded)[:, None], encoded[:, None])
+        attended = KeysValues.of(self.decoder.blocks.keys(encoded)[:, :, None], encoded[:, :, None])
         return (Source([attended, KeysValues(summary, summary)], mask),)
 
     def extend(self, ids: Ids, counts: Int[Array, "slots"], cache: Cache) -> tuple[Vectors, Cache]:
@@ -206,7 +206,7 @@ class RecurrentEncoderDecoder(nnx.Module):
             cache.layers,
             cache.sources,
         )
-        source = Encoded(attended.values[:, 0], attended.keys[:, 0], mask[:, None])
+        source = Encoded(attended.values[:, 0], attended.keys[:, 0].mT, mask[:, None])
         start = decoder.begin(jnp.repeat(summary.keys[:, 0, 0], cache.beams, axis=0))
 
         def step(arrays: tuple[Array, ...], token: tuple[Array, ...]) -> tuple[Any, Array]:

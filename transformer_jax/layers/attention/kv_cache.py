@@ -12,32 +12,43 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from transformer_jax.layers.attention.kernels import Heads
 
 
 class KeysValues(NamedTuple):
-    """Projected keys and values. Heads come before positions, as decoding reads them."""
+    """Projected keys and values, each laid out as its product reads it fastest."""
 
-    keys: Float[Array, "batch kv_heads length head_dim"]
+    keys: Float[Array, "batch kv_heads head_dim length"]
     values: Float[Array, "batch kv_heads length head_dim"]
 
     @classmethod
     def of(cls, key: Heads, value: Heads) -> Self:
-        return cls(key.swapaxes(1, 2), value.swapaxes(1, 2))
+        return cls(key.transpose(0, 2, 3, 1), value.swapaxes(1, 2))
 
     def heads(self) -> tuple[Heads, Heads]:
-        return self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2)
+        return self.keys.transpose(0, 3, 1, 2), self.values.swapaxes(1, 2)
 
     def write(self, key: Heads, value: Heads, index: Int[Array, "batch tokens"]) -> Self:
         """A token whose index is out of range is dropped."""
 
-        def put(old: Array, new: Array, index: Array) -> Array:
-            return old.at[index].set(new.astype(old.dtype), mode="drop", unique_indices=True)
+        if len(index) == 1 or self.keys.shape[1] == 1:
+            # Given an axis of size 1 to map over, XLA's CPU backend would copy the whole cache.
+            rows, heads = np.indices((len(index), 1, self.keys.shape[1]), sparse=True)[::2]
+            at = rows, heads, index[..., None]
+            keys = self.keys.at[at[0], at[1], :, at[2]].set(
+                key.astype(self.keys.dtype), mode="drop"
+            )
+            return type(self)(keys, self.values.at[at].set(value.astype(keys.dtype), mode="drop"))
 
-        each_head = jax.vmap(jax.vmap(put, (0, 1, None)))
-        return type(self)(each_head(self.keys, key, index), each_head(self.values, value, index))
+        def put(keys: Array, values: Array, key: Array, value: Array, index: Array) -> Any:
+            how: dict[str, Any] = {"mode": "drop", "unique_indices": True}
+            keys = keys.at[:, index].set(key.T.astype(keys.dtype), **how)
+            return keys, values.at[index].set(value.astype(values.dtype), **how)
+
+        return type(self)(*jax.vmap(jax.vmap(put, (0, 0, 1, 1, None)))(*self, key, value, index))
 
 
 class BeamState(NamedTuple):
@@ -149,11 +160,12 @@ class Cache:
         """Copies of each slot's first lane, which is where a prompt is kept."""
 
         def copies(layer: LayerCache) -> LayerCache:
-            axis = 1 if isinstance(layer, BeamState) else 2
-            first = jax.tree.map(
-                lambda x: jax.lax.slice_in_dim(x, 0, None, self.beams, axis), layer
-            )
-            return jax.tree.map(lambda x: jnp.repeat(x, beams, axis), first)
+            def along(x: Array, axis: int) -> Array:
+                return jnp.repeat(jax.lax.slice_in_dim(x, 0, None, self.beams, axis), beams, axis)
+
+            if isinstance(layer, BeamState):
+                return BeamState(tuple(along(x, 1) for x in layer.arrays))
+            return KeysValues(along(layer.keys, 3), along(layer.values, 2))
 
         if beams == self.beams:
             return self

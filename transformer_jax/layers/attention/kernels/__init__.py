@@ -12,6 +12,7 @@ from transformer_jax.layers.attention.kernels.portable import (
     Heads,
     Scoring,
     blockwise,
+    cached,
     dense,
 )
 
@@ -27,7 +28,9 @@ FUSED: dict[str, Any] = {"cudnn_packed": cudnn_packed, "cudnn": cudnn, "splash":
 
 def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
     """Attention by the best kernel that can compute it."""
-    if query.shape[1] == 1 or scoring.mask.visible is not None:  # decoding
+    if scoring.mask.visible is not None:
+        return cached(query, key, value, scoring)
+    if query.shape[1] == 1:
         return dense(query, key, value, scoring)[0]
     name, reason = choose(query, key, scoring)
     _announce(name, reason)

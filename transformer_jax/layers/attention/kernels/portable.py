@@ -17,6 +17,7 @@ from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.dot_product import scaled_dot_product_attention
 from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.dropout import Key, fold
+from transformer_jax.layers.linear import product
 
 Heads = Float[Array, "batch length heads head_dim"]
 ByDistance = Callable[[Int[Array, "*shape"]], Float[Array, "*shape heads"]]
@@ -64,6 +65,26 @@ def dense(
     )
     output = output.reshape(batch, heads, queries, -1).swapaxes(1, 2)
     return output, weights.reshape(batch, heads, queries, keys)
+
+
+def cached(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
+    """A few queries over a cache, with `mask.visible`. It needs no gradient.
+
+    The scores outnumber the outputs, so it is the outputs that are divided by the sum.
+    """
+    (batch, queries, heads, _), (keys, kv_heads) = query.shape, key.shape[1:3]
+    assert scoring.mask.visible is not None
+    bias = jnp.where(scoring.mask.visible, 0, -1e30)[:, None, None]
+    if scoring.bias is not None:
+        bias += scoring.bias.reshape(-1, kv_heads, heads // kv_heads, queries, keys)
+    query = query.swapaxes(1, 2).reshape(batch, kv_heads, -1, query.shape[3])
+    scores = product("bhqd,bhdk->bhqk", query, key.transpose(0, 2, 3, 1), scoring.compute)
+    bias = jnp.broadcast_to(bias, (batch, bias.shape[1], heads // kv_heads, queries, keys))
+    scores = scores * scoring.scale + bias.reshape(batch, -1, *scores.shape[2:])
+    powers = jnp.exp(scores - scores.max(axis=3, keepdims=True))
+    output = product("bhqk,bhkd->bhqd", powers, value.swapaxes(1, 2), scoring.compute)
+    output /= powers.sum(axis=3, keepdims=True)
+    return output.reshape(batch, heads, queries, -1).swapaxes(1, 2)
 
 
 def blockwise(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:

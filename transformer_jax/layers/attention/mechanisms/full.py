@@ -28,8 +28,8 @@ class Mechanism:
     def empty_cache(
         self, slots: int, beams: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
     ) -> LayerCache:
-        zeros = jnp.zeros((slots, kv_heads, capacity * beams, head_dim), dtype)
-        return KeysValues(zeros, zeros)
+        zeros = jnp.zeros((slots, capacity * beams, kv_heads, head_dim), dtype)
+        return KeysValues.of(zeros, zeros)
 
     def extend(
         self,

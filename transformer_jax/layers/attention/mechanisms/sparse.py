@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import Heads, Scoring
-from transformer_jax.layers.attention.kv_cache import KeysValues
 from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.mechanisms.full import Stateful
 from transformer_jax.layers.dropout import fold
@@ -51,10 +50,11 @@ class Sparse(Stateful):
             mixed = (1 - share) * old[rows, :, entry] + share * new[:, 0]
             return old.at[rows, :, entry].set(mixed.astype(old.dtype))
 
-        kept = KeysValues(put(state[0], heads[1]), put(state[1], heads[2]))
+        kept = put(state[0], heads[1]), put(state[1], heads[2])
         ends = state[2].at[rows, entry].set(position + 1)
         ahead = (ends - 1 - position[:, None])[:, None]
-        output = read(heads[0], *kept.heads(), ends[:, None] > 0, ahead, scoring, layout)
+        key, value = (x.swapaxes(1, 2) for x in kept)
+        output = read(heads[0], key, value, ends[:, None] > 0, ahead, scoring, layout)
         return output, (*kept, ends)
 
 
