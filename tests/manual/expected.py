@@ -21,6 +21,8 @@ from transformer_jax.pretrained.family import FAMILIES
 from transformer_jax.utils.settings import flatten
 
 STEPS = 2
+TYPED = "we go"
+"""What a command reads from standard input."""
 SCORE, PICTURE = r"(0\.\d{4}|1\.0000)", r".*/photos/{n}\.png"
 EVALUATIONS = {
     "runs/birds": (4, "map"),
@@ -38,13 +40,14 @@ EVALUATIONS = {
 """For each run that a page evaluates, the number of examples and the task's main score."""
 PREDICTIONS = {
     "runs/ende": r".+",
+    "runs/ende,runs/ende2": r".+",
     "runs/shop": r"1?\d(\t1?\d){{9}}",
     "runs/topics": r"((any|cat|dog) ?)*",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": r"(POSI|NEGA)TIVE\t{score}",
     "facebook/detr-resnet-50": r'{{"file": "{picture}", "objects": \[{{"label": .*"box": .*\]}}',
     "facebook/esm2_t6_8M_UR50D": r"MQIFVKTLTG[A-Z]TITLEVEPS",
     "google/vit-base-patch16-224": r"{picture}\t(red|green|blue)\t{score}",
-    "openai/whisper-tiny": r'{{"file": ".*/talk\.mp3", "text": ".+", "language": "en"}}',
+    "openai/whisper-tiny": r'{{"file": ".*/talk\.mp3", "text": ".+", "logprob": -[\d.]+, "language": "en"}}',
     "embedding": r'{{"id": "0", "embedding": \[[-\d.e, ]+\]}}',
     "contacts": r"\d+-\d+( \d+-\d+)*",
 }
@@ -127,6 +130,24 @@ def _predict(command, printed):
     return None
 
 
+def _score(command, printed):
+    results = list(map(json.loads, printed.splitlines()))
+    scores = tj.evaluate(command.subject, {"data.test": command.option("--input")})
+    assert len(results) == scores["examples"]
+    assert sum(result["tokens"] for result in results) == scores["tokens"]
+    loss = -sum(result["logprob"] for result in results) / scores["tokens"]
+    assert loss == pytest.approx(scores["loss"], abs=1e-3)
+
+
+def _chat(command, printed):
+    messages = [
+        {"role": "system", "content": command.option("--system")},
+        {"role": "user", "content": TYPED},
+    ]
+    reply = tj.load(command.subject, command.settings)(messages)
+    assert printed == reply.replace("\n", "\\n") + "\n"
+
+
 def _check_forecast(printed):
     header, *rows = csv.reader(printed.splitlines())
     assert header == ["date", "series", "q10", "q25", "q50", "q75", "q90"]
@@ -169,10 +190,24 @@ CHECKS = {
     "train": _train,
     "evaluate": _evaluate,
     "predict": _predict,
+    "score": _score,
+    "chat": _chat,
     "attention": _attention,
     "export": _export,
     "plan": _plan,
 }
+
+
+def _check_generating(samples, repeated, pieces, scores, result, completed, chat, **others):
+    assert repeated == samples[0] != samples[1]
+    assert "".join(pieces) == re.split("[ae]", repeated)[0]
+    assert [score["logprob"] < 0 < score["tokens"] for score in scores] == [True] * 2
+    assert len(result["alternatives"]) == 3
+    assert result["alternatives"][0] == {key: result[key] for key in ("text", "logprob")}
+    assert completed[0].startswith("Der")
+    assert completed[1].startswith("Eine")
+    assert [x["content"] for x in chat.messages[2::2]] == [others["reply"], others["next_reply"]]
+    assert others["drafted"] == others["translator"]("A dog runs.", beams=1)
 
 
 def check_snippets(page, variables, values):
@@ -191,6 +226,8 @@ def check_snippets(page, variables, values):
         assert (variables["tokens"].shape, list(variables["lengths"])) == ((1, 8), [8])
     elif page == "pretrained":
         assert [type(value) for value in values] == [str] * 3
+    elif page == "generating":
+        _check_generating(**variables)
     elif page == "extending":
         assert isinstance(FAMILIES["mistral"], variables["Mistral"])
     else:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import io
 import re
 import runpy
 import shlex
@@ -56,6 +57,7 @@ def workshop(tmp_path, monkeypatch, translation_run):
     monkeypatch.setattr(
         "transformer_jax.data.io.hub.fetch", lambda name, *_, **__: str(STAND_INS[name])
     )
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(expected.TYPED.encode())))
     samples.write_all()
     yield translation_run
     FAMILIES.pop("mistral", None)
