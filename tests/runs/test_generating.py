@@ -280,3 +280,13 @@ def test_a_chat_keeps_its_history_and_cache_past_the_context(capsys, monkeypatch
 def test_a_model_without_a_template_cannot_chat(writer):
     with pytest.raises(tj.UserError, match="no chat template"):
         writer.chat()
+
+
+def test_the_serve_command_listens_on_loopback_by_default(capsys, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        "transformer_jax.serving.server.serve",
+        lambda predictor, **address: calls.append((predictor.config.decode.beams, address)),
+    )
+    command(capsys, monkeypatch, "", "serve", FIXTURES / "gpt2", "decode.beams=3")
+    assert calls == [(3, {"host": "127.0.0.1", "port": 8000})]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.layers.attention.kv_cache import Cache, Source
+from transformer_jax.layers.attention.kv_cache import Cache, LayerCache, Source
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.models.text import Decodable, Ids
 from transformer_jax.utils.flax import nnx
@@ -36,7 +36,8 @@ class Ensemble(nnx.Module):
         return dataclasses.replace(caches[0], layers=[x for cache in caches for x in cache.layers])
 
     def extend(self, ids: Ids, counts: Int[Array, "slots"], cache: Cache) -> tuple[Vectors, Cache]:
-        hidden, layers = [], []
+        hidden: list[Vectors] = []
+        layers: list[LayerCache] = []
         for index, member in enumerate(self.members):
             count = len(jax.eval_shape(functools.partial(member.empty_cache, 1, 1, 1)).layers)
             part = dataclasses.replace(

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from transformer_jax.data.pipeline.chat import encode_chat
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.runs.sessions import Write, iterate
+from transformer_jax.runs.sessions import iterate
+from transformer_jax.tasks.text.generation import Write
 
 Message = dict[str, str]
 log = logging.getLogger(__name__)

@@ -15,15 +15,14 @@ import jax.numpy as jnp
 from transformer_jax import sharding
 from transformer_jax.config.schema import Config, Overrides, Source
 from transformer_jax.data.config import DataConfig
-from transformer_jax.data.formats import fasta, sources
+from transformer_jax.data.formats import fasta
 from transformer_jax.data.formats.sources import gather
-from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline.chat import has_template
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.models.blueprint import Blueprint, weights_of
-from transformer_jax.models.catalog import model_class, refuse_ignored
+from transformer_jax.models.catalog import model_class
 from transformer_jax.models.ensemble import Ensemble
 from transformer_jax.models.text import Decodable
 from transformer_jax.pretrained import export
@@ -31,25 +30,17 @@ from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.runs import ensembles
 from transformer_jax.runs.chat import Chat, Message
-from transformer_jax.runs.sessions import KeptSession, Write, iterate, outside_session
-from transformer_jax.tasks.base import HELD_OUT, Result, Scores, Task, TaskAssets, find_task
-from transformer_jax.tasks.text.translation import SAMPLE_PAIRS, Translation
+from transformer_jax.runs.opening import open_draft, open_members
+from transformer_jax.runs.sessions import KeptSession, iterate, outside_session
+from transformer_jax.tasks.base import HELD_OUT, Result, Scores, Task
+from transformer_jax.tasks.text.generation import Write
 from transformer_jax.training import memory
 from transformer_jax.training.evaluation import Evaluator
-from transformer_jax.training.origins import Origin, SavedRun, open_origin
-from transformer_jax.utils.settings import flatten
+from transformer_jax.training.origins import Origin, SavedRun
 from transformer_jax.utils.storage import absolute
 
 log = logging.getLogger(__name__)
 
-ADJUSTABLE = (
-    *("task", "decode.", "mesh.", "compute.", "precision"),
-    *("model.context", "model.image_size", "model.pooling", "model.unit_embeddings"),
-    *("data.test", "data.valid", "data.columns", "data.encoding", "data.bleu_tokenizer"),
-    *("data.prefix", "data.season", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
-)
-"""The settings that mean something for a model that is already trained."""
-SHARED_WITH_DRAFT = ("mesh.", "compute.", "precision")
 LINES_AT_ONCE = 2048
 MAX_CHARACTERS = 10_000_000
 """The limit for one input, and roughly for the lines that are read at once."""
@@ -92,64 +83,14 @@ class Predictor:
     @classmethod
     def open(cls, path: Source | Sequence[Source], overrides: Overrides) -> "Predictor":
         """Loads a model, or a list of models as an ensemble, with the draft that it asks for."""
-        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-        if not paths:
-            raise UserError("The list of models is empty. Give at least one.")
-        members = [cls._configured(path, overrides) for path in paths]
-        tasks = [(origin.path, task) for _, task, origin in members]
-        if len(members) > 1:
-            ensembles.check_compatible("An ensemble", tasks)
-            if len({config.data.prefix for config, _, _ in members}) > 1:
-                raise UserError("An ensemble needs one data.prefix, and these models have several.")
-            # The first model's settings apply, within the shortest of the contexts.
-            context = min(config.model.context for config, _, _ in members)
-            shortened = {"model.context": context, "model.train_length": None}
-            if context < members[0][0].model.context:
-                members[0] = cls._configured(paths[0], {**overrides, **shortened})
-        config, draft = members[0][0], None
-        if config.decode.draft:
-            shared = {k: v for k, v in config.flat().items() if k.startswith(SHARED_WITH_DRAFT)}
-            draft = cls._configured(config.decode.draft, shared)
-            ensembles.check_compatible("decode.draft", [tasks[0], (draft[2].path, draft[1])])
+        members = open_members([path] if isinstance(path, str | os.PathLike) else path, overrides)
+        draft = open_draft(members[0])
         predictor, *others = (cls(*member) for member in members)
         if others:
             predictor.model = Ensemble([member.model for member in (predictor, *others)])
         if draft:
             predictor.draft = cls(*draft).model
         return predictor
-
-    @staticmethod
-    def _configured(path: Source, overrides: Overrides) -> tuple[Config, Task, Origin]:
-        requested = {
-            key: value
-            for key, value in flatten(overrides).items()
-            if (key, value) != ("precision", "auto")
-        }
-        origin = open_origin(path, requested.get("task"))
-        task = find_task(requested.get("task") or origin.task)
-        stored = flatten(origin.settings(task.name)) | {"task": task.name}
-        if "decode.stop" not in stored and stored.get("decode.seed") == 0:
-            del stored["decode.seed"]  # Runs from before that setting stored 0 for no seed.
-        saved = Config().overridden(stored)
-        config = saved.overridden(requested)
-        before = saved.flat()
-        changed = {k: v for k, v in config.flat().items() if k in requested and v != before[k]}
-        for key in changed:
-            if not key.startswith(ADJUSTABLE):
-                raise UserError(f"{key} cannot change once a model is trained. Leave it out.")
-        refuse_ignored(task.body, config.model, changed)
-        if config.model.positions == "learned" and config.model.context > saved.model.context:
-            raise UserError(
-                f"This model has learned {saved.model.context} positions, and knows nothing of "
-                f"later ones. Set model.context to at most {saved.model.context}."
-            )
-        config.check_mesh(jax.device_count(), training=False)
-        facts = origin.facts
-        if issubclass(task, Translation) and isinstance(origin, SavedRun) and not facts:
-            facts = task.sentence_facts(_validation_pairs(origin, saved.data))
-            if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in requested:
-                config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
-        return config, task(config, TaskAssets(origin.tokenizer, facts)), origin
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """An output for an input, or a list for a list. Options are the `decode.*` settings."""
@@ -369,18 +310,3 @@ def _in_chunks(
         answers = dict(zip(inputs, results_for(inputs), strict=True))
         yield from ((line, answers.get(first + i)) for i, line in enumerate(chunk))
         first += len(chunk)
-
-
-def _validation_pairs(run: SavedRun, data: DataConfig) -> list[Record]:
-    """A sample of a run's validation pairs, for a run that does not record what it translates.
-
-    Without any, it is taken for a translator of sentences, as most are.
-    """
-    if data.valid and "://" in data.valid:
-        return []
-    spec, reading = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
-    try:
-        shards = sources.open_shards(spec, reading, sources.PAIRS)
-        return list(itertools.islice(shards[0].records(), SAMPLE_PAIRS))
-    except UserError:
-        return []

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import operator
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,9 +14,8 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.session import Session
 from transformer_jax.inference.state import Method
 from transformer_jax.models.text import Decodable
+from transformer_jax.tasks.text.generation import Write
 from transformer_jax.utils.flax import nnx
-
-Write = Callable[[str], Any]
 
 
 class KeptSession:
@@ -89,6 +89,7 @@ def iterate(produce: Callable[[Write], object]) -> Iterator[str]:
             pieces.put(error)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
+    is_exiting = sys.is_finalizing  # By then this module has lost its names.
     thread.start()
     try:
         while isinstance(piece := pieces.get(), str):
@@ -98,5 +99,5 @@ def iterate(produce: Callable[[Write], object]) -> Iterator[str]:
             raise piece
     finally:
         goes_on.put(False)
-        if threading.main_thread().is_alive():  # At exit, a daemon thread no longer runs.
+        if not is_exiting():  # At exit, a daemon thread no longer runs.
             thread.join()

@@ -219,6 +219,8 @@ class SpeechRecognition(FileTask[SpeechToText]):
     def predict(
         self, model: SpeechToText, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
     ) -> list[Result]:
+        if decode.target_prefix:
+            raise UserError("decode.target_prefix is for translators. Leave it out.")
         languages = dict.fromkeys(inputs, decode.language)
         pieces: dict[int, list[list[generation.Generation]]] = {number: [] for number in inputs}
         for number, language, texts in self._transcribe(model, mesh, inputs, decode):

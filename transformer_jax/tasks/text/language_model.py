@@ -153,7 +153,10 @@ class LanguageModelling(CorpusTask[LanguageModel]):
             targets.append(target)
             continued.append(before)
         found = zip(targets, score_targets(model, mesh, targets), continued, strict=True)
-        texts = (generation.Generation("", list(x.tokens), *rest) for x, *rest in found)
+        texts = (
+            generation.Generation("", list(x.tokens), logprobs, before)
+            for x, logprobs, before in found
+        )
         return [results.scored(self.tokenizer, [text], decode) for text in texts]
 
     def _target(self, number: int, item: Any, decode: DecodeConfig) -> tuple[Target, list[int]]:

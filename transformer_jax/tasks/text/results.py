@@ -48,7 +48,7 @@ def _joined(
         while count > 1 and len(join(texts[: count - 1])) >= len(text):
             count -= 1
         parts = parts[:count]
-    result = {"text": text, "logprob": sum((sum(part.logprobs) for part in parts), 0.0)}
+    result: Result = {"text": text, "logprob": sum((sum(part.logprobs) for part in parts), 0.0)}
     if decode.token_logprobs:
         result["tokens"] = _tokens(tokenizer, parts)
     return result
