@@ -2,6 +2,9 @@
 
 32 clients in the server's process call a tiny model. Their requests are whole, streamed, refused or
 abandoned, in turn. It fails if the memory grows by over 2% in the second half.
+
+A compiled program stays in memory, so their number is printed too. The sequences are short, so that
+the engine has few shapes to compile. Growth without a new program is a leak.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import jax.extend
 import psutil
 
 import transformer_jax as tj
@@ -26,7 +30,7 @@ PATH, ROUNDS, MAX_GROWTH = "/v1/completions", 10, 0.02
 
 def send(url: str, number: int) -> None:
     rng = random.Random(number)
-    body = {"prompt": "we go " * rng.randint(1, 3), "max_tokens": rng.randint(1, 12)}
+    body = {"prompt": "we go"[: rng.randint(1, 5)], "max_tokens": rng.randint(1, 10)}
     body |= {"temperature": rng.random(), "stream": number % 4 == 1}
     if number % 20 == 0:
         with contextlib.suppress(RuntimeError):
@@ -47,7 +51,9 @@ def main(requests: int = 10_000) -> None:
             list(clients.map(send, [url] * each, range(first, first + each)))
             sizes.append(psutil.Process().memory_info().rss / 1e6)
             seconds = time.perf_counter() - began
-            print(f"{first + each:6} requests {sizes[-1]:7.1f} MB {seconds:5.0f} s", flush=True)
+            programs = len(jax.extend.backend.get_backend().live_executables())
+            memory = f"{sizes[-1]:7.1f} MB {programs:4} programs"
+            print(f"{first + each:6} requests {memory} {seconds:5.0f} s", flush=True)
     if sizes[-1] > sizes[ROUNDS // 2 - 1] * (1 + MAX_GROWTH):
         sys.exit("The memory has grown.")
 

@@ -59,6 +59,20 @@ def test_a_client_that_leaves_in_the_middle_of_a_stream_frees_its_slot(server, m
     server.wait_for(0)
 
 
+def test_sequences_wait_while_their_caches_would_not_fit(server, monkeypatch):
+    expected, counts, step = server.call("/v1/completions", SHORT)[1], set(), Engine.step
+
+    def counted(*arguments):
+        counts.add(server.call("/health")[1]["running"])
+        return step(*arguments)
+
+    monkeypatch.setattr(Engine, "step", counted)
+    monkeypatch.setattr("transformer_jax.serving.scheduler.CACHE_HEADROOM", 0)
+    _, reply = server.call("/v1/completions", SHORT | {"n": 3})
+    assert [x["text"] for x in reply["choices"]] == [expected["choices"][0]["text"]] * 3
+    assert counts == {1}
+
+
 def test_a_full_queue_refuses_until_there_is_space(serving, llama, stalled):
     with serving(llama, Limits(requests=1)) as server:
         with contextlib.closing(server.send("/v1/completions", SHORT)):
