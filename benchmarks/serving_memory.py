@@ -8,14 +8,11 @@ the engine has few shapes to compile. Growth without a new program is a leak.
 """
 
 import contextlib
-import http.client
-import json
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import jax.extend
 import psutil
@@ -25,7 +22,7 @@ from benchmarks.speed.serving import CLIENTS, post
 from transformer_jax.serving.server import running
 
 MODEL = Path(__file__).parent.parent / "tests/pretrained/fixtures/llama-3"
-PATH, ROUNDS, MAX_GROWTH = "/v1/completions", 10, 0.02
+ROUNDS, MAX_GROWTH = 10, 0.02
 
 
 def send(url: str, number: int) -> None:
@@ -34,13 +31,9 @@ def send(url: str, number: int) -> None:
     body |= {"temperature": rng.random(), "stream": number % 4 == 1}
     if number % 20 == 0:
         with contextlib.suppress(RuntimeError):
-            post(url, PATH, body | {"echo": True})
-    elif number % 20 == 1:
-        with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
-            connection.request("POST", PATH, json.dumps(body))
-            connection.getresponse().close()
+            post(url, body | {"echo": True})
     else:
-        post(url, PATH, body)
+        post(url, body, abandon=number % 20 == 1)
 
 
 def main(requests: int = 10_000) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,22 +17,25 @@ MODEL, CLIENTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 
 
 def serving(bench: Bench, python: str, ours: bool) -> Figures:
-    """Each client has a sentence continued, greedily, by up to 8 to 32 tokens."""
+    """Each client has a sentence continued, greedily, by up to 6 to 24 tokens."""
     bodies = [
-        {"prompt": text.rstrip("."), "max_tokens": 8 + 7 * number % 25, "temperature": 0}
+        {"prompt": text.rstrip("."), "max_tokens": 6 + 7 * number % 19, "temperature": 0}
         for number, text in enumerate(bench.lines("multi30k/val.en")[:CLIENTS])
     ]
     job = {"model": MODEL, "bodies": bodies, "clients": CLIENTS if ours else 1}
     return bench.side("serving", python, True, job)
 
 
-def post(url: str, path: str, body: dict[str, Any]) -> bytes:
+def post(url: str, body: dict[str, Any], abandon: bool = False) -> bytes:
+    """Asks for a completion. With `abandon`, the client leaves once its first text has come."""
     with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=600)) as link:
-        link.request("POST", path, json.dumps(body))
-        response = link.getresponse()
-        if response.status != 200:
-            raise RuntimeError(response.read())
-        return response.read()
+        link.request(
+            "POST", "/v1/completions", json.dumps(body | {"stream": True} if abandon else body)
+        )
+        with link.getresponse() as response:
+            if response.status != 200:
+                raise RuntimeError(response.read())
+            return b"" if abandon else response.read()
 
 
 def main(job: dict[str, Any]) -> None:
@@ -41,12 +45,16 @@ def main(job: dict[str, Any]) -> None:
     tj.tune_process()
     loaded = tj.load(job["model"], {"precision": job["precision"]})
     with running(loaded) as url, ThreadPoolExecutor(job["clients"]) as clients:
-
-        def complete(body: dict[str, Any]) -> str:
-            return json.loads(post(url, "/v1/completions", body))["choices"][0]["text"]
+        rounds = itertools.count()
 
         def call() -> list[str]:
-            return list(clients.map(complete, job["bodies"]))
+            # Each round's prompts begin with its number, so that no cache has them already.
+            number = next(rounds)
+            bodies = [x | {"prompt": f"{number}. {x['prompt']}"} for x in job["bodies"]]
+            # The first round only compiles. One client meets all its shapes in the first tokens.
+            abandon = number == 0 and job["clients"] == 1
+            replies = clients.map(lambda body: post(url, body, abandon), bodies)
+            return [json.loads(reply)["choices"][0]["text"] for reply in replies if reply]
 
         print(json.dumps(time_calls(call, job["repeats"])))
 
