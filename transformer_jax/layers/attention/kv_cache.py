@@ -48,7 +48,8 @@ class KeysValues(NamedTuple):
             keys = keys.at[:, index].set(key.T.astype(keys.dtype), **how)
             return keys, values.at[index].set(value.astype(values.dtype), **how)
 
-        return type(self)(*jax.vmap(jax.vmap(put, (0, 0, 1, 1, None)))(*self, key, value, index))
+        put_all = jax.vmap(jax.vmap(put, (0, 0, 1, 1, None)))
+        return type(self)(*put_all(self.keys, self.values, key, value, index))
 
 
 class BeamState(NamedTuple):
