@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,summarisation,vision,audio]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,summarisation,vision,audio,serve]"
 	touch $@
 
 demo: install

@@ -52,7 +52,7 @@ class Step:
         program, self.state = self.compile(), self.state or self.trainer.initial_state()
         for _ in range(steps):
             self.state, result = program(self.state, self.batch)
-        assert result.sound  # This waits for the device.
+        assert result.finite  # This waits for the device.
 
     def bytes(self) -> int:
         """The memory that XLA gives the step."""

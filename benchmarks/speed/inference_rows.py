@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.measure import OURS, PEERS, measure, pairs
 from benchmarks.speed.bench import Bench, Figures, Row
+from benchmarks.speed.serving import serving
 
 T5, INTO_GERMAN = "google-t5/t5-small", "translate English to German: "
 SMOL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "head": "CausalLM"}
@@ -155,6 +156,7 @@ ROWS = {
     "chat": _row("A chat turn from the shell", HF, chat_turn, cold=False),
     "chat-cold": _row("The same with empty caches", HF, chat_turn, cold=True),
     "rewriting": _row("Rewriting a passage, guessing ahead", "ourselves", rewriting),
+    "serving": _row("32 clients of serve", "ourselves", serving),
     "bart": _row("BART, 2 summaries", HF, bart),
     "whisper": _row("Whisper tiny, 8 clips", HF, whisper),
     "vit": _row("ViT-base, 16 pictures", HF, vit),

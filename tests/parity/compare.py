@@ -64,7 +64,7 @@ def assert_same_tokens(loaded, job, expected):
     ids, real = expected["input_ids"], expected["attention_mask"]
     for number, theirs in enumerate(job.get("searches", [])):
         options = {NAMES.get(key, key): value for key, value in theirs.items()}
-        decode = loaded.task.completed(loaded.config.decode.updated(**options))
+        decode = loaded.task.decode_settings(loaded.config.decode.updated(**options))
         found = tj.generate(loaded.model, ids, real, start=loaded.tokenizer.start, **dict(decode))
         for row, (tokens, length) in enumerate(zip(*jax.device_get(found), strict=True)):
             wanted = expected[f"search{number}.{row}"].tolist()

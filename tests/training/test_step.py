@@ -20,7 +20,7 @@ def start(documents_file):
 def test_a_batch_without_targets_gives_no_nan(start):
     trainer, batch = start()
     state, result = trainer.train_step(trainer.initial_state(), jax.tree.map(np.zeros_like, batch))
-    assert result.sound
+    assert result.finite
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 
@@ -50,7 +50,7 @@ def test_an_overflow_in_float16_skips_the_step_and_halves_the_scale(start):
     state = trainer.initial_state()._replace(loss_scale=jnp.float32(2**30))
     before = jax.tree.map(np.array, state.weights)
     state, result = trainer.train_step(state, batch)
-    assert (result.sound, state.step, state.loss_scale) == (True, 1, 2**29)
+    assert (result.finite, state.step, state.loss_scale) == (True, 1, 2**29)
     assert all(np.array_equal(before[name], x) for name, x in state.weights.items())
 
     state, _ = trainer.train_step(

@@ -84,8 +84,12 @@ def _run_together(engines: list[Engine], requests: Sequence[Request]) -> None:
 _active: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
 
 
+def active_session() -> Session | None:
+    return _active.get()
+
+
 def run_requests(model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> None:
     """Fills in each request's outputs. Their configs may differ only in what `Options` holds."""
     if requests:
         by_length = sorted(requests, key=lambda x: len(x.prompt if x.source is None else x.source))
-        (_active.get() or Session()).run(model, mesh, by_length)
+        (active_session() or Session()).run(model, mesh, by_length)

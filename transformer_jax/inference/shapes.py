@@ -10,6 +10,7 @@ from transformer_jax.inference.batching import power_of_two
 from transformer_jax.inference.programs import Shape
 from transformer_jax.inference.requests import Running
 from transformer_jax.inference.state import Method
+from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.text import Decodable
 
 USUAL_OUTPUT = 256
@@ -22,6 +23,11 @@ a CPU takes to compile a smaller one."""
 def holds(shape: Shape, running: Running) -> bool:
     source = running.request.source
     return running.length < shape.size and (source is None or len(source) <= shape.source[0])
+
+
+def token_bytes(config: ModelConfig) -> int:
+    """Of one token's keys and values in all layers, in float32."""
+    return 8 * config.num_decoder_layers * config.num_kv_heads * config.head_dim
 
 
 class Sizer:
@@ -43,7 +49,8 @@ class Sizer:
         )
         needed = self._needed([*running, *next_in_line], len(running) + len(waiting))
         needed = needed._replace(slots=max(needed.slots, self._slots_for(len(running))))
-        if current is None or not running or self._waste > WASTE_LIMIT:
+        # An idle engine keeps its shape for the prompts in its cache, unless it reads sources.
+        if current is None or (needed.source and not running) or self._waste > WASTE_LIMIT:
             self._waste = self._waste_a_step = 0
             return needed
         if needed.size > current.size or needed.source > current.source:
@@ -116,8 +123,7 @@ class Sizer:
         """Of one slot."""
         config = self._config
         positions = min(shape.size, config.context) * self._beams + sum(shape.source[:1])
-        layers = config.decoder_layers or config.layers
-        return 8 * layers * config.num_kv_heads * config.head_dim * positions
+        return positions * token_bytes(config)
 
     def _cost(self, shape: Shape) -> float:
         """A step's work, in bytes read. A few rows cost no more than reading the weights once."""

@@ -18,11 +18,11 @@ from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
-Wanted = Int[Array, "batch chosen"] | None
+OutputPositions = Int[Array, "batch chosen"] | None
 """The only positions of each row whose output is needed. None stands for all."""
 
 
-def gather_positions(x: Vectors, positions: Wanted) -> Vectors:
+def gather_positions(x: Vectors, positions: OutputPositions) -> Vectors:
     return x if positions is None else jnp.take_along_axis(x, positions[..., None], axis=1)
 
 
@@ -73,7 +73,7 @@ class Block(nnx.Module):
         source: tuple[KeysValues, Mask] | None = None,
         kv_cache: LayerCache | None = None,
         dropout_key: Key = None,
-        output_positions: Wanted = None,
+        output_positions: OutputPositions = None,
     ) -> BlockOutput:
         """`source` is an encoder's output after `project_source`, and the mask over it."""
         keys = split(dropout_key, 5)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.block import Wanted, gather_positions
+from transformer_jax.layers.block import OutputPositions, gather_positions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
@@ -122,7 +122,7 @@ class TextEncoder(nnx.Module):
         segments: SegmentIds = None,
         types: Ids | None = None,
         *,
-        wanted: Wanted = None,
+        wanted: OutputPositions = None,
         dropout_key: Key = None,
     ) -> Vectors:
         check_ids(ids, self.vocabulary)

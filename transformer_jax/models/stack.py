@@ -19,7 +19,7 @@ from transformer_jax.layers.attention.kv_cache import Cache, LayerCache, NewToke
 from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
 from transformer_jax.layers.auxiliary import AuxiliaryLosses
-from transformer_jax.layers.block import Block, BlockOutput, Wanted, gather_positions
+from transformer_jax.layers.block import Block, BlockOutput, OutputPositions, gather_positions
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
@@ -126,7 +126,7 @@ class Stack(nnx.Module):
         *,
         position_vectors: Vectors | None = None,
         encoded_position_vectors: Vectors | None = None,
-        wanted: Wanted = None,
+        wanted: OutputPositions = None,
         segment_lengths: Int[Array, "batch documents"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
@@ -139,7 +139,7 @@ class Stack(nnx.Module):
         layout = layout._replace(position_vectors=position_vectors)
         cross_mask = Mask(False, segments, encoded_segments)
 
-        def run(block: Block, x: Vectors, key: Key, wanted: Wanted = None) -> BlockOutput:
+        def run(block: Block, x: Vectors, key: Key, wanted: OutputPositions = None) -> BlockOutput:
             source = None
             if encoded is not None:
                 source = block.project_source(encoded, encoded_position_vectors), cross_mask

@@ -14,7 +14,7 @@ from transformer_jax.models.ensemble import Ensemble
 from transformer_jax.tasks.base import Batch, Task
 from transformer_jax.tasks.text.language_model import LanguageModelling
 from transformer_jax.tasks.text.translation import Translation
-from transformer_jax.training.evaluation import feed
+from transformer_jax.training.evaluation import sharded_batches
 
 
 def check_compatible(purpose: str, tasks: Sequence[tuple[str, Task]]) -> None:
@@ -56,7 +56,7 @@ def mean_loss(task: Any, model: Ensemble, mesh: Mesh, batches: Batches) -> tuple
         return sharding.constrain(jnp.stack([-(logprobs * weights).sum(), weights.sum()]))
 
     total = weight = 0.0
-    for batch in feed(batches, 0, batches.per_epoch, mesh, 1):
+    for batch in sharded_batches(batches, 0, batches.per_epoch, mesh, 1):
         with jax.set_mesh(mesh):
             loss, count = sums(model, batch).tolist()
         total, weight = total + loss, weight + count

@@ -68,8 +68,6 @@ def _open(path: Source, overrides: Overrides) -> Opened:
     origin = open_origin(path, requested.get("task"))
     task = find_task(requested.get("task") or origin.task)
     stored = flatten(origin.settings(task.name)) | {"task": task.name}
-    if "decode.stop" not in stored and stored.get("decode.seed") == 0:
-        del stored["decode.seed"]  # Runs from before that setting stored 0 for no seed.
     saved = Config().overridden(stored)
     config = saved.overridden(requested)
     before = saved.flat()

@@ -9,9 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformer_jax.inference import session
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.inference.session import Session
+from transformer_jax.inference.session import Session, active_session
 from transformer_jax.inference.state import Method
 from transformer_jax.models.text import Decodable
 from transformer_jax.tasks.text.generation import Write
@@ -37,7 +36,7 @@ class KeptSession:
 
         So does a call without `keep`, whose cache is then freed as soon as it returns.
         """
-        if session._active.get() is not None:
+        if active_session() is not None:
             yield
         elif keep and self._lock.acquire(blocking=False):
             try:

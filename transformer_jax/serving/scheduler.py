@@ -15,6 +15,7 @@ from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference.engine import Engine
 from transformer_jax.inference.requests import Request
 from transformer_jax.inference.session import Session
+from transformer_jax.inference.shapes import token_bytes
 from transformer_jax.inference.state import Method
 from transformer_jax.models.text import Decodable
 
@@ -137,10 +138,9 @@ def _fit_together(order: Order, requests: Sequence[Request]) -> bool:
     config, platform, devices = order.model.config, DEFAULT.platform, order.mesh.size
     rows = sum(request.config.beams for request in requests)
     length = min(max(len(request.prompt) + request.limit for request in requests), config.context)
-    floats = 2 * (config.decoder_layers or config.layers) * config.num_kv_heads * config.head_dim
     return (
         rows <= 2 * platform.decode_rows * devices
-        and rows * length * floats * 4 <= CACHE_HEADROOM * platform.cache_bytes * devices
+        and rows * length * token_bytes(config) <= CACHE_HEADROOM * platform.cache_bytes * devices
     )
 
 

@@ -13,6 +13,7 @@ import jax
 from transformer_jax.errors import UserError
 from transformer_jax.runs.predictor import Predictor
 from transformer_jax.serving.limits import Limits
+from transformer_jax.utils.extras import need
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +50,10 @@ def running(
 
 
 def _server(predictor: Predictor, limits: Limits) -> Any:
-    try:
-        import uvicorn
+    need("fastapi", "serve")
+    uvicorn = need("uvicorn", "serve")
+    from transformer_jax.serving.app import create_app
 
-        from transformer_jax.serving.app import create_app
-    except ImportError:
-        raise UserError(
-            "This needs the extra `serve`. Install it with: pip install fastapi uvicorn"
-        ) from None
     if jax.process_count() > 1:
         raise UserError("A server runs on one host. Start it without the others.")
     config = uvicorn.Config(

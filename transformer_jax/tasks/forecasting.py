@@ -26,7 +26,7 @@ from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.batching import in_rows
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.forecaster import QUANTILES, Forecaster, patch_steps
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
@@ -155,10 +155,7 @@ class Forecasting(Task[Forecaster]):
         return Forecaster(self.setup.model, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
-        model = self.setup.model
-        return Work(
-            model, model.horizon * len(QUANTILES), (Pass(model.layers, len(patch_steps(model))),)
-        )
+        return Forecaster.work(self.setup.model)
 
     def tokens(self, batch: Batch) -> Array:
         return batch["weights"].sum().astype("int32") * self.work(batch).tokens  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.batching import in_batches, power_of_two
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
@@ -148,8 +148,7 @@ class Recommendation(Task[LanguageModel]):
         return LanguageModel(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
-        model = self.setup.model
-        return Work(model, self.vocabulary, (Pass(model.layers, batch["inputs"].shape[1]),))
+        return LanguageModel.work(self.setup.model, self.vocabulary, batch["inputs"].shape[1])
 
     def loss(
         self,

@@ -133,14 +133,14 @@ class Checkpoint:
         return {name.removeprefix(prefix): x.shape for name, x in stored if name.startswith(prefix)}
 
     def restore(
-        self, abstract: Mapping[str, Any], prefix: str = "", spare: Sequence[str] = ()
+        self, abstract: Mapping[str, Any], prefix: str = "", unused: Sequence[str] = ()
     ) -> Weights:
         """Reads the arrays of `abstract`, with its dtypes and shardings, whatever mesh saved them.
 
         Their names in the checkpoint begin with `prefix`. Any other array under that prefix is an
-        error, unless `spare` names it.
+        error, unless `unused` names it.
         """
-        self._check_fit(abstract, self.shapes(prefix), spare)
+        self._check_fit(abstract, self.shapes(prefix), unused)
         restored = {}
         for group in self._groups([prefix + name for name in abstract]):
             targets = {name: abstract[name.removeprefix(prefix)] for name in group}
@@ -185,9 +185,9 @@ class Checkpoint:
                     raise self._damaged(f"{name} does not match its checksum")
 
     def _check_fit(
-        self, abstract: Mapping[str, Any], stored: Mapping[str, Any], spare: Sequence[str]
+        self, abstract: Mapping[str, Any], stored: Mapping[str, Any], unused: Sequence[str]
     ) -> None:
-        needed = {name: stored[name] for name in spare} | {
+        needed = {name: stored[name] for name in unused} | {
             name: x.shape for name, x in abstract.items()
         }
         if "step" in needed and "step" not in stored:

@@ -18,16 +18,18 @@ MICROBATCH_TOKENS = 16_384
 """The most tokens that one device scores at one time."""
 
 
-def whole_rows(mesh: sharding.AnyMesh, rows: int, microbatches: int) -> int:
+def padded_rows(mesh: sharding.AnyMesh, rows: int, microbatches: int) -> int:
     """Rounds a number of rows up, so that each microbatch divides evenly among the devices."""
     return rows + -rows % (sharding.shards(mesh, "batch") * microbatches)
 
 
-def feed(batches: Batches, first: int, stop: int, mesh: Mesh, microbatches: int) -> Iterator[Batch]:
+def sharded_batches(
+    batches: Batches, first: int, stop: int, mesh: Mesh, microbatches: int
+) -> Iterator[Batch]:
     """Yields the batches from `first` to `stop`, sharded. Each host reads only its own rows."""
 
     def local_rows(rows: int) -> np.ndarray:
-        return sharding.local_rows(mesh, whole_rows(mesh, rows, microbatches))
+        return sharding.local_rows(mesh, padded_rows(mesh, rows, microbatches))
 
     return (sharding.shard_batch(mesh, batch) for batch in stream(batches, first, stop, local_rows))
 
@@ -67,7 +69,7 @@ class Evaluator:
         rows = math.ceil(rows / sharding.shards(self._mesh, "batch"))
         rows_at_once = max(MICROBATCH_TOKENS // self._task.work(largest).tokens, 1)
         microbatches = max(min(self._microbatches, rows), math.ceil(rows / rows_at_once))
-        for batch in feed(batches, 0, batches.per_epoch, self._mesh, microbatches):
+        for batch in sharded_batches(batches, 0, batches.per_epoch, self._mesh, microbatches):
             loss = jax.device_get(self._loss(weights, batch, microbatches))
             total, weight = total + float(loss.total), weight + float(loss.weight)
             task_metrics = add_sums(task_metrics, loss.metrics)

@@ -18,7 +18,7 @@ from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
 from transformer_jax.training.checkpoints import Progress
-from transformer_jax.training.evaluation import Evaluator, feed
+from transformer_jax.training.evaluation import Evaluator, sharded_batches
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog, Row, add_sums, task_columns
@@ -108,7 +108,7 @@ class Loop:
     def _train(self, requests: signals.StopRequests) -> int:
         """Runs steps. Returns the number of the signal that stopped it early, or 0."""
         config, progress, steps = self.config, self.progress, self.trainer.steps
-        batches = feed(self.train, progress.step, steps, self.mesh, config.microbatches)
+        batches = sharded_batches(self.train, progress.step, steps, self.mesh, config.microbatches)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
         while not (self.finished or stop):
             self._profile(progress.step + 1)
@@ -152,7 +152,7 @@ class Loop:
             step = self.progress.step + 1 - len(self._unread)
             step_metrics, flops_per_token = self._unread.popleft()
             self.last: StepMetrics = jax.device_get(step_metrics)
-            if not self.last.sound:
+            if not self.last.finite:
                 self._diverged(step)
             self.progress.total += float(self.last.total)
             self.progress.weight += float(self.last.weight)

@@ -34,6 +34,9 @@ class RunFolder(Folder):
         check_version(settings.pop("format_version"), self.path)
         if not {"task", "data", "model", "train", "optimizer"} <= settings.keys():
             raise DamagedFileError(f"{self / CONFIG} is cut short. Copy it again.")
+        decode = settings.get("decode") or {}
+        if "stop" not in decode and decode.get("seed") == 0:
+            del decode["seed"]  # A config without `decode.stop` has 0 for no seed.
         return settings
 
     def check_path(self) -> None:

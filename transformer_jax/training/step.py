@@ -53,7 +53,7 @@ class StepMetrics(NamedTuple):
     tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
-    sound: Bool[Array, ""]
+    finite: Bool[Array, ""]
     """False once the run has diverged."""
     task_metrics: Mapping[str, Float[Array, ""]]
     """The task's `Loss.metrics`, summed over the batch."""
@@ -205,19 +205,19 @@ class Trainer:
         normaliser = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
         gradients = jax.tree.map(lambda x: x * normaliser, summed_gradients)
         norm = optax.tree.norm(gradients)
-        new, sound = self._update(state, gradients), jnp.isfinite(norm)
+        new, finite = self._update(state, gradients), jnp.isfinite(norm)
         if self.scale_loss:
-            new = _rescaled(state, new, overflowed=~sound)
-            sound = new.loss_scale > 2**-24
+            new = _rescaled(state, new, overflowed=~finite)
+            finite = new.loss_scale > 2**-24
         learning_rate = make_schedule(self.optimizer_config, self.steps)(state.step)
-        sound &= jnp.isfinite(loss.total)
+        finite &= jnp.isfinite(loss.total)
         metrics = StepMetrics(
             loss.total,
             loss.weight,
             self.task.tokens(batch),
             norm,
             learning_rate,
-            sound,
+            finite,
             loss.metrics,
         )
         return new._replace(step=state.step + 1), metrics

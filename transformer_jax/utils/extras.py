@@ -9,6 +9,7 @@ PACKAGES = {
     "vision": "pillow pycocotools",
     "audio": "soundfile jiwer",
     "summarisation": "rouge-score",
+    "serve": "fastapi uvicorn",
 }
 
 

@@ -10,8 +10,8 @@ from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats.histories import read_histories
 from transformer_jax.data.formats.tagged import Tagged, read_tagged
 from transformer_jax.errors import UserError
+from transformer_jax.tasks.labels import label_numbers
 from transformer_jax.tasks.text.classification import Classification
-from transformer_jax.tasks.text.encoder_task import label_numbers
 from transformer_jax.tasks.text.tagging import Tagging
 
 LABELLED = [("We won.", "good"), ("We lost.", "bad")]

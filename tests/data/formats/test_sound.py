@@ -21,7 +21,7 @@ def test_any_format_rate_and_channel_count_gives_the_same_samples(name, rate, ch
 
 def test_a_long_recording_is_cut_in_its_pauses_and_nothing_is_lost():
     samples = np.tile(np.concatenate([tone(16_000)] * 4 + [np.zeros(8000)]), 3)
-    parts = list(sound.pieces(samples, 80_000))
+    parts = list(sound.chunks(samples, 80_000))
     assert np.array_equal(np.concatenate(parts), samples)
     assert [(len(part) <= 80_000, part[-100:].any()) for part in parts] == [(True, False)] * 3
 

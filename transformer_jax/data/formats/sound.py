@@ -58,7 +58,7 @@ def open_sound(source: Any) -> Samples:
     return np.asarray(resample_poly(mono, RATE, rate) if len(mono) else mono, np.float32)
 
 
-def pieces(samples: Samples, most: int) -> Iterator[Samples]:
+def chunks(samples: Samples, most: int) -> Iterator[Samples]:
     """Yields chunks of at most `most` samples, each cut at the quietest 0.2 s of its last third."""
     pause = RATE // 5
     while len(samples) > most:

@@ -18,7 +18,7 @@ from transformer_jax.runs.fitting import Fit, Fitter
 from transformer_jax.runs.planning import h100, roofline
 from transformer_jax.tasks.base import Batch, find_task
 from transformer_jax.training import memory
-from transformer_jax.training.evaluation import whole_rows
+from transformer_jax.training.evaluation import padded_rows
 from transformer_jax.training.step import Trainer
 from transformer_jax.utils.storage import writing
 
@@ -51,7 +51,7 @@ def sketch(config: Config, device: Device, count: int, *, compilable: bool = Fal
     mesh: sharding.AnyMesh = sharding.abstract_mesh(fit.mesh, count)
     if compilable:
         mesh = sharding.make_mesh(fit.mesh, h100.devices(count))
-    rows = whole_rows(mesh, rows, fit.microbatches)
+    rows = padded_rows(mesh, rows, fit.microbatches)
     by_row = sharding.sharding(mesh, (rows,), ("batch",))
     shapes = {
         name: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, sharding=by_row)

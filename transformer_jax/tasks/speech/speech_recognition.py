@@ -29,7 +29,7 @@ from transformer_jax.inference.batching import in_rows
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, split
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.speech import SpeechToText
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
@@ -111,12 +111,7 @@ class SpeechRecognition(FileTask[SpeechToText]):
         return SpeechToText(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
-        model = self.setup.model
-        decoder = Pass(
-            model.decoder_layers or model.layers, batch["inputs"].shape[1], self.row_tokens
-        )
-        stem = 18 * self.row_tokens * model.width * (2 * model.mel_bins + model.width)
-        return Work(model, self.vocabulary, (Pass(model.layers, self.row_tokens), decoder), stem)
+        return SpeechToText.work(self.setup.model, self.vocabulary, batch["inputs"].shape[1])
 
     def tokens(self, batch: Batch) -> Array:
         return batch["weights"].any(axis=1).sum() * batch["weights"].shape[1]  # type: ignore[no-any-return]
@@ -182,7 +177,7 @@ class SpeechRecognition(FileTask[SpeechToText]):
         pieces = (
             (number, piece)
             for number, source in inputs.items()
-            for piece in sound.pieces(sound.open_sound(source), self.window)
+            for piece in sound.chunks(sound.open_sound(source), self.window)
             if np.abs(piece).max(initial=0) > SILENCE
         )
         length, codes = len(self.prompt(decode.language)), list(self.languages or ["en"])

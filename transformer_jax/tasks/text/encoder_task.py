@@ -22,7 +22,7 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import head_logits
 from transformer_jax.layers.block import gather_positions
 from transformer_jax.layers.dropout import Key, split
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.encoder import HeadKind, TextEncoder
 from transformer_jax.models.text import check_ids
 from transformer_jax.tasks.attention_views import View
@@ -168,8 +168,7 @@ class EncoderTask(Task[TextEncoder]):
         return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
 
     def work(self, batch: Batch) -> Work:
-        model = self.setup.model
-        return Work(model, len(self.labels), (Pass(model.layers, batch["inputs"].shape[1]),))
+        return TextEncoder.work(self.setup.model, len(self.labels), batch["inputs"].shape[1])
 
     def attention(
         self, model: TextEncoder, mesh: Mesh, given: Any, decode: DecodeConfig

@@ -20,7 +20,7 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.scoring import Target, score_targets
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
@@ -101,12 +101,11 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         )
 
     def work(self, batch: Batch) -> Work:
-        model = self.setup.model
         documents = batch["segment_lengths"].shape[1] if "segment_lengths" in batch else 0
-        passes = (Pass(model.layers, batch["inputs"].shape[1]),)
-        return Work(model, self.vocabulary, passes, documents=documents)
+        length = batch["inputs"].shape[1]
+        return LanguageModel.work(self.setup.model, self.vocabulary, length, documents)
 
-    def completed(self, decode: DecodeConfig) -> DecodeConfig:
+    def decode_settings(self, decode: DecodeConfig) -> DecodeConfig:
         """The decoding settings with this model's end tokens and banned tokens filled in."""
         fine_tuned, ends = bool(self.setup.model.pretrained), self.prompt_format.end_tokens
         return generation.with_special_tokens(decode, self.tokenizer, fine_tuned, ends)
@@ -121,7 +120,7 @@ class LanguageModelling(CorpusTask[LanguageModel]):
     ) -> list[Result]:
         if decode.target_prefix:
             raise UserError("decode.target_prefix is for translators. Put the text in the prompt.")
-        decode, prompts = self.completed(decode), []
+        decode, prompts = self.decode_settings(decode), []
         for number, prompt in inputs.items():
             ids = self.prompt_format.encode(number, prompt, decode)
             if len(ids) > self.context:
@@ -224,7 +223,7 @@ class LanguageModelling(CorpusTask[LanguageModel]):
         if self.prompt_format.answers and encode("a\n") == encode("a") + encode("\n"):
             start = "{{ bos_token }}" if self.start_ids else ""
             tokenizer = chat.with_template(tokenizer, start + LINE_TEMPLATE)
-        decode = self.completed(self.setup.decode)
+        decode = self.decode_settings(self.setup.decode)
         if not (decode.max_new_tokens or decode.max_length):  # transformers would stop after 20.
             # It has no sliding window either, and fails beyond the learned positions.
             if self.setup.model.positions == "learned" and self.context <= self.default_limit:

@@ -19,7 +19,7 @@ from transformer_jax.inference.encoders import run_encoder
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import gather_positions
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
 from transformer_jax.tasks.base import Batch, Result, Samples, texts_of
@@ -46,8 +46,8 @@ class MaskedLanguageModelling(CorpusTask[TextEncoder]):
         return TextEncoder(self.setup.model, self.vocabulary, "words", compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
-        model, length = self.setup.model, batch["inputs"].shape[1]
-        return Work(model, self.vocabulary + model.width, (Pass(model.layers, length),))
+        model = self.setup.model
+        return TextEncoder.work(model, self.vocabulary + model.width, batch["inputs"].shape[1])
 
     @property
     def batching(self) -> Batching:

@@ -26,7 +26,7 @@ from transformer_jax.inference.requests import Output
 from transformer_jax.inference.scoring import Target, score_targets
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
-from transformer_jax.models.cost import Pass, RecurrentWork, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks import attention_views
@@ -87,18 +87,19 @@ class Translation(CorpusTask[Seq2Seq]):
         return {"by_sentence": by_sentence, "sentence_rules": languages[0]}
 
     def build(self, rngs: nnx.Rngs, compute: Compute) -> Seq2Seq:
-        kind = RecurrentEncoderDecoder if self.setup.model.recurrent else EncoderDecoder
-        return kind(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+        return self.kind(self.setup.model, self.vocabulary, compute=compute, rngs=rngs)
+
+    @property
+    def kind(self) -> type[EncoderDecoder] | type[RecurrentEncoderDecoder]:
+        return RecurrentEncoderDecoder if self.setup.model.recurrent else EncoderDecoder
 
     def hidden(self, model: Seq2Seq, batch: Batch, dropout_key: Key) -> Vectors:
         segment_ids = batch["source_segments"], batch["segments"]
         return model.hidden(batch["source"], batch["inputs"], *segment_ids, dropout_key=dropout_key)
 
     def work(self, batch: Batch) -> Work:
-        model, source, target = self.setup.model, batch["source"].shape[1], batch["inputs"].shape[1]
-        decoder = Pass(model.decoder_layers or model.layers, target, source)
-        kind = RecurrentWork if model.recurrent else Work
-        return kind(model, self.vocabulary, (Pass(model.layers, source), decoder))
+        source, target = batch["source"].shape[1], batch["inputs"].shape[1]
+        return self.kind.work(self.setup.model, self.vocabulary, source, target)
 
     @functools.cached_property
     def openings(self) -> tuple[list[int], list[int]]:
@@ -148,7 +149,7 @@ class Translation(CorpusTask[Seq2Seq]):
         """The most new tokens, if the settings give no limit."""
         return max(3 * source_length + 10, 64)
 
-    def completed(self, decode: DecodeConfig) -> DecodeConfig:
+    def decode_settings(self, decode: DecodeConfig) -> DecodeConfig:
         """The decoding settings with this model's end tokens and banned tokens filled in."""
         fine_tuned = bool(self.setup.model.pretrained)
         return generation.with_special_tokens(decode, self.tokenizer, fine_tuned)
@@ -186,7 +187,7 @@ class Translation(CorpusTask[Seq2Seq]):
 
         An input is a text, or a pair of a text and the start of its translation.
         """
-        decode, tokenizer = self.completed(decode), self.tokenizer
+        decode, tokenizer = self.decode_settings(decode), self.tokenizer
         pairs = {number: text_or_pair(number, item) for number, item in inputs.items()}
         split = self._split({number: text for number, (text, _) in pairs.items()}, decode)
         prompts: list[generation.Prompt] = []
@@ -301,7 +302,7 @@ class Translation(CorpusTask[Seq2Seq]):
         source = self._source(ids := tokenizer.encode(text))
         attention_views.check_length(len(source), self.context)
         # The decoder reads at least the start token, so there is always one row to label.
-        decode = self.completed(decode).replace(stop=())
+        decode = self.decode_settings(decode).replace(stop=())
         if decode.limit(1, 1) < 1:
             decode = decode.replace(max_new_tokens=1, max_length=None)
         prompt = self._prompt(0, ids, decode)
@@ -370,7 +371,7 @@ class Translation(CorpusTask[Seq2Seq]):
 
     def for_export(self) -> tuple[str, Tokenizer, DecodeConfig]:
         tokenizer = generation.with_frame(self.tokenizer, self.openings[1], [self.tokenizer.end])
-        decode = self.completed(self.setup.decode)
+        decode = self.decode_settings(self.setup.decode)
         if not (decode.max_new_tokens or decode.max_length):  # transformers would stop after 20.
             decode = decode.replace(
                 max_new_tokens=min(self.default_limit(self.context), self.context)

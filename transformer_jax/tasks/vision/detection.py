@@ -19,7 +19,7 @@ from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models import resnet
-from transformer_jax.models.cost import Pass, Work
+from transformer_jax.models.cost import Work
 from transformer_jax.models.detr import Detr
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
@@ -81,14 +81,8 @@ class Detection(FileTask[Detr]):
         return Detr(self.setup.model, len(self.labels), compute=compute, rngs=rngs)
 
     def work(self, batch: Batch) -> Work:
-        model, pixels = self.setup.model, batch["pixels"].shape[1] * batch["pixels"].shape[2]
-        cells = pixels // resnet.STRIDE**2
-        passes = (
-            Pass(model.layers, cells),
-            Pass(model.decoder_layers or model.layers, model.queries, cells),
-        )
-        stem = pixels * resnet.flops_a_pixel(model.resnet, model.resnet_width)
-        return Work(model, len(self.labels) + 1, passes, stem)
+        _, height, width, _ = batch["pixels"].shape
+        return Detr.work(self.setup.model, len(self.labels) + 1, height * width)
 
     def as_row(self, example: Scene) -> dict[str, Any]:
         return {"file": example.file, "objects": [thing._asdict() for thing in example.things]}

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from transformer_jax import sharding
 from transformer_jax.data.formats import media
 from transformer_jax.data.pipeline.examples import Arrays
+from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference.batching import in_rows
 from transformer_jax.tasks.base import Batch
 from transformer_jax.tasks.file_task import FileTask
@@ -32,7 +33,7 @@ def run_on_pictures(
     prepare: Callable[[Any], Arrays],
 ) -> Iterator[tuple[Arrays, Any]]:
     """Each prepared picture with the model's output for it. Few are in memory at one time."""
-    rows = max((4096 if jax.default_backend() == "cpu" else 32_768) // task.row_tokens, 1)
+    rows = max(2 * DEFAULT.platform.inference_tokens // task.row_tokens, 1)
     remaining = iter(pictures)
     while chunk := list(itertools.islice(remaining, max(rows * mesh.size, 16))):
         prepared = media.in_parallel(prepare, chunk)
