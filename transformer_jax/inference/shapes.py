@@ -108,12 +108,13 @@ class Sizer:
         source = running.request.source
         if source is None or source.ndim > 1:
             return () if source is None else source.shape
-        return (min(power_of_two(len(source), 16), max(self._config.context, len(source))),)
+        length = _tier(len(source)) if len(source) > 32 else power_of_two(len(source), 16)
+        return (min(length, max(self._config.context, len(source))),)
 
     def _expected_length(self, running: Running) -> int:
-        """A translation is seldom half as long again as its source."""
+        """A translation is seldom longer than the tier above its source's."""
         source = self._source_shape(running)
-        usual = min(source[0] * 3 // 2 - 1, USUAL_OUTPUT) if source else USUAL_OUTPUT
+        usual = min(_tier(source[0] + 1) - 1, USUAL_OUTPUT) if source else USUAL_OUTPUT
         expected = len(running.request.prompt) + usual
         while expected <= running.length:
             expected *= 2
