@@ -52,10 +52,18 @@ def _backward(
 ) -> tuple[Array, Array]:
     (a, b), (like_a, like_b) = saved
     left, right, out = equation.replace("->", ",").split(",")
-    return (
-        _einsum(f"{out},{right}->{left}", compute, like_a.dtype, grad, b),
-        _einsum(f"{out},{left}->{right}", compute, like_b.dtype, grad, a),
-    )
+    grad_a = _einsum(f"{out},{right}->{left}", compute, like_a.dtype, grad, b)
+    if compute.backend == "cpu" and equation == "ni,oi->no":
+        return grad_a, _summed_over_rows(compute, like_b.dtype, grad, a)
+    return grad_a, _einsum(f"{out},{left}->{right}", compute, like_b.dtype, grad, a)
+
+
+def _summed_over_rows(compute: Compute, dtype: Any, a: Array, b: Array) -> Array:
+    """aᵀ b on a CPU, whose 16-bit kernel is faster once the narrower operand is transposed."""
+    barrier = jax.lax.optimization_barrier
+    if a.shape[1] > b.shape[1]:
+        return barrier(_summed_over_rows(compute, dtype, b, a)).T
+    return _einsum("an,nb->ab", compute, dtype, barrier(a.T.astype(compute.dtype)), b)
 
 
 _narrow_product.defvjp(_forward, _backward)
