@@ -6,7 +6,7 @@ theme: {name: readthedocs, highlightjs: false}
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - README.md
-  - Text: [docs/translation.md, docs/language-modelling.md, docs/generating.md, docs/pretrained.md]
+  - Text: [docs/translation.md, docs/language-modelling.md, docs/generating.md, docs/serving.md, docs/pretrained.md]
   - Beyond text:
       - docs/pictures.md
       - docs/detection.md

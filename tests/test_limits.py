@@ -74,7 +74,7 @@ def test_a_text_past_the_limit_is_refused():
 
 
 def test_a_model_that_does_not_fit_gets_advice_before_it_is_read(monkeypatch):
-    monkeypatch.setattr("transformer_jax.hardware.compute.device_memory", lambda: 1000)
+    monkeypatch.setattr("transformer_jax.hardware.devices.running_memory", lambda: 1000)
     with pytest.raises(tj.UserError, match=r"weights take .* precision=int8"):
         tj.load(FIXTURES / "gpt2")
 

@@ -12,6 +12,13 @@ import transformer_jax as tj
 from benchmarks.peers.stopwatch import time_calls
 
 
+def comparable(output: Any) -> Any:
+    """A text, a label, or the place of an embedding's largest value."""
+    if isinstance(output, str):
+        return output.strip()
+    return output["label"] if isinstance(output, dict) else int(np.argmax(output))
+
+
 def main(job: dict[str, Any]) -> None:
     tj.tune_process()
     loaded = tj.load(job["model"], {"precision": job["precision"], "decode": job.get("decode", {})})
@@ -19,7 +26,7 @@ def main(job: dict[str, Any]) -> None:
 
     def call() -> list[Any]:
         found = list(map(loaded, texts)) if job.get("one_at_a_time") else loaded(texts)
-        return [x.strip() if isinstance(x, str) else int(np.argmax(x)) for x in found]
+        return list(map(comparable, found))
 
     found = time_calls(call, job["repeats"])
     if job.get("reads_weights"):  # Each token of a lone sequence reads all the weights.
