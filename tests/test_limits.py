@@ -13,7 +13,8 @@ from tests.parity.compare import FIXTURES
 CAPPED = """
 import resource, sys
 import transformer_jax as tj
-from transformer_jax.data import files, pictures, sound
+from transformer_jax.data.formats import pictures, sound
+from transformer_jax.data.io import files
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120,) * 2)
 readers = {"yaml": tj.load_config, "png": pictures.open_picture, "wav": sound.open_sound}

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from transformer_jax import sharding
 from transformer_jax.inference import programs
 from transformer_jax.inference.state import Method, State
-from transformer_jax.models.text import Decodable
+from transformer_jax.models.text import Decodable, read_source
 
 
 class Programs(NamedTuple):
@@ -36,7 +36,7 @@ def compile_for(model: Decodable, mesh: Mesh, method: Method) -> tuple[list[Any]
 def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
     def compiled(function: Callable[..., Any], **options: Any) -> Any:
         def run(arrays: list[Any], *arguments: Any) -> Any:
-            return _placed(function(structure.unflatten(arrays), *arguments))
+            return _sharded(function(structure.unflatten(arrays), *arguments))
 
         run.__name__ = function.__name__
         return jax.jit(run, **options)
@@ -44,19 +44,19 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
     def with_method(function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(function)(lambda model, *rest: function(model, method, *rest))
 
-    def read_source(model: Any, source: jax.Array, mask: jax.Array) -> Any:
-        return model.read_source(*(sharding.constrain(x, "batch") for x in (source, mask)))
+    def encode(model: Decodable, source: jax.Array, mask: jax.Array) -> Any:
+        return read_source(model, *(sharding.constrain(x, "batch") for x in (source, mask)))
 
     def admit(state: State, prompts: programs.Prompts, sources: Any, rows: jax.Array) -> Any:
-        return _placed(programs.admit(state, prompts, jax.tree.map(lambda x: x[rows], sources)))
+        return _sharded(programs.admit(state, prompts, jax.tree.map(lambda x: x[rows], sources)))
 
     def deactivate(state: State, stopped: jax.Array) -> Any:
-        return _placed(state._replace(active=state.active & ~stopped))
+        return _sharded(state._replace(active=state.active & ~stopped))
 
     return Programs(
         compiled(with_method(programs.empty_state), static_argnums=1),
         compiled(with_method(programs.resized), static_argnums=1),
-        compiled(read_source),
+        compiled(encode),
         jax.jit(admit, donate_argnums=0),
         jax.jit(deactivate, donate_argnums=0),
         compiled(programs.prefill, donate_argnums=1),
@@ -65,12 +65,14 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
     )
 
 
-def _placed(result: Any) -> Any:
+def _sharded(result: Any) -> Any:
     """Slots are split over the devices, and keys by their heads. The progress is on every host."""
 
-    def place(part: Any) -> Any:
+    def constrained(part: Any) -> Any:
         if isinstance(part, programs.Progress):
             return jax.tree.map(sharding.constrain, part)
         return sharding.constrain(part, "batch", *["heads"] * (part.ndim == 4))
 
-    return jax.tree.map(place, result, is_leaf=lambda part: isinstance(part, programs.Progress))
+    return jax.tree.map(
+        constrained, result, is_leaf=lambda part: isinstance(part, programs.Progress)
+    )

@@ -78,7 +78,7 @@ def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
 @functools.partial(jax.jit, static_argnames="texts")
 def _logits(
     model: TextEncoder, batch: Any, texts: int | None
-) -> Float[jax.Array, "batch places labels"]:
+) -> Float[jax.Array, "batch positions labels"]:
     """Given the most `texts` in a row, the last block finishes only the first token of each."""
     segments, firsts = batch["segments"], None
     if texts:

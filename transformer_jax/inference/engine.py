@@ -211,8 +211,8 @@ class Engine:
         size = self._shape.size - self.guesser.width - 1
         fits = all(x.length <= size or x.pause_length <= self._shape.size for x in running)
         pays = self.guesser.pays(len(self._slots), self._sizer.weight_bytes, running)
-        allowed = all(x.request.config.guess_ahead for x in running)
-        return allowed and fits and pays and self.method.beams == 1 and self._state.cache.can_rewind
+        allowed = all(x.may_guess for x in running)
+        return allowed and fits and pays and self._state.cache.can_rewind
 
     def _collect(self, progress: Progress) -> list[Request]:
         self._sizer.count(int(progress.steps))

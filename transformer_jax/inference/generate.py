@@ -13,7 +13,7 @@ from transformer_jax.inference import programs
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.requests import options_for
 from transformer_jax.inference.state import Method, Options
-from transformer_jax.models.text import Decodable, check_ids
+from transformer_jax.models.text import Decodable, check_ids, read_source
 
 
 class Generated(NamedTuple):
@@ -58,11 +58,17 @@ def generate(
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _generate(
-    model: Any, ids: Array, real: Array, options: Options, method: Method, start: int, size: int
+    model: Decodable,
+    ids: Array,
+    real: Array,
+    options: Options,
+    method: Method,
+    start: int,
+    size: int,
 ) -> Generated:
-    rows, sources = jnp.arange(len(ids)), ()
+    rows, sources = jnp.arange(len(ids)), read_source(model, ids, real)
     if model.has_encoder:
-        prompts, sources = jnp.full((len(ids), 1), start), model.read_source(ids, real)
+        prompts = jnp.full((len(ids), 1), start)
     else:
         prompts = jnp.take_along_axis(ids, jnp.argsort(~real), axis=1)  # The padding goes last.
     width = prompts.shape[1]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from transformer_jax.inference import beam, sampling
 from transformer_jax.inference.state import Method, Options, Search, Sequences, State
 from transformer_jax.layers.attention.kv_cache import BeamState, Source
-from transformer_jax.models.text import Decodable
+from transformer_jax.models.text import Decodable, read_source
 
 
 class Shape(NamedTuple):
@@ -45,13 +45,15 @@ class Progress(NamedTuple):
     """False where a search has fewer sequences than `n_best`."""
 
 
-def empty_state(model: Any, method: Method, shape: Shape, capacity: int | None = None) -> State:
+def empty_state(
+    model: Decodable, method: Method, shape: Shape, capacity: int | None = None
+) -> State:
     """By default, the cache holds no more tokens than the model's context."""
     slots, size, source = shape
     cache = model.empty_cache(slots, method.beams, capacity or min(size, model.config.context))
     if source:
         inputs = jnp.zeros((slots, *source), "float32" if source[1:] else "int32")
-        shapes = jax.eval_shape(model.read_source, inputs, jnp.zeros((slots, source[0]), bool))
+        shapes = jax.eval_shape(read_source, model, inputs, jnp.zeros((slots, source[0]), bool))
         cache = dataclasses.replace(cache, sources=jax.tree.map(jnp.zeros_like, shapes))
 
     def sequences(count: int) -> Sequences:
@@ -65,7 +67,7 @@ def empty_state(model: Any, method: Method, shape: Shape, capacity: int | None =
     return State(options, whole > 0, sequences(method.beams), search, cache)
 
 
-def resized(model: Any, method: Method, shape: Shape, state: State, kept: Array) -> State:
+def resized(model: Decodable, method: Method, shape: Shape, state: State, kept: Array) -> State:
     """The state in another shape. `kept` has the old slot of each new one, or one out of range."""
 
     def fitted(x: Array, like: Any) -> Array:

@@ -41,30 +41,36 @@ def options_for(
     configs: Sequence[DecodeConfig], starts: Any, limits: Any, pauses: Any, numbers: Any
 ) -> Options:
     """The options of several slots. The other arguments have an integer for each."""
-
-    def each(dtype: str, value: Callable[[DecodeConfig], object]) -> Any:
-        return np.array(list(map(value, configs)), dtype)
-
-    def token(name: str) -> Any:
-        return each("int32", lambda x: -1 if (found := getattr(x, name)) is None else found)
-
-    min_lengths = starts + each("int32", lambda x: x.min_new_tokens)
-    seeds = each("uint32", lambda x: x.seed or 0)
+    whole = np.array(list(map(_whole_settings, configs)), np.int32).T
+    min_new_tokens, min_length, forced_first_token, forced_last_token, top_k = whole
+    real = np.array(list(map(_real_settings, configs)), np.float32).T
+    top_p, temperature, repetition_penalty, length_penalty = real
+    seeds = np.array([config.seed or 0 for config in configs], np.uint32)
     keys: Any = np.stack([seeds, np.asarray(numbers).astype(np.uint32)], axis=1)
     return Options(
         start=starts,
-        min_length=min_lengths.clip(each("int32", lambda x: x.min_length)),
+        min_length=(starts + min_new_tokens).clip(min_length),
         max_length=starts + limits,
         pause_length=pauses,
-        forced_first_token=token("forced_first_token"),
-        forced_last_token=token("forced_last_token"),
-        top_k=each("int32", lambda x: x.top_k or 0),
-        top_p=each("float32", lambda x: x.top_p or 1),
-        temperature=each("float32", lambda x: 0 if x.top_k == 1 else x.temperature),
-        repetition_penalty=each("float32", lambda x: x.repetition_penalty),
-        length_penalty=each("float32", lambda x: x.length_penalty),
+        forced_first_token=forced_first_token,
+        forced_last_token=forced_last_token,
+        top_k=top_k,
+        top_p=top_p,
+        temperature=temperature,
+        repetition_penalty=repetition_penalty,
+        length_penalty=length_penalty,
         key=keys,
     )
+
+
+def _whole_settings(config: DecodeConfig) -> tuple[int, ...]:
+    forced = (-1 if x is None else x for x in (config.forced_first_token, config.forced_last_token))
+    return config.min_new_tokens, config.min_length, *forced, config.top_k or 0
+
+
+def _real_settings(config: DecodeConfig) -> tuple[float, ...]:
+    temperature = 0 if config.top_k == 1 else config.temperature
+    return config.top_p or 1, temperature, config.repetition_penalty, config.length_penalty
 
 
 class Running:
@@ -78,6 +84,10 @@ class Running:
         self.length = len(self.tokens)
         """On the device. Under beam search the host does not follow the tokens."""
         self.begin_window()
+
+    @property
+    def may_guess(self) -> bool:
+        return self.request.config.guess_ahead and self.request.config.beams == 1
 
     def begin_window(self) -> None:
         """The model reads as much of the text's end as leaves space for the next tokens."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from transformer_jax.inference.batching import Input, in_batches, power_of_two
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.requests import Request, Running
 from transformer_jax.layers.attention.kv_cache import Cache
-from transformer_jax.models.text import Decodable, check_ids
+from transformer_jax.models.text import Decodable, check_ids, read_source
 
 CHUNK = 128
 """The most tokens of one row that the model reads at a time."""
@@ -76,7 +76,7 @@ _NO_OPTIONS = DecodeConfig()
 
 
 @jax.jit
-def _logprobs(model: Any, batch: dict[str, Array]) -> Float[Array, "rows length"]:
+def _logprobs(model: Decodable, batch: dict[str, Array]) -> Float[Array, "rows length"]:
     """Only the positions from each row's `first` to its last real one have a meaning."""
     (rows, width), lengths = batch["ids"].shape, batch["real"].sum(axis=1)
     size = min(width, CHUNK)
@@ -84,7 +84,7 @@ def _logprobs(model: Any, batch: dict[str, Array]) -> Float[Array, "rows length"
     cache = model.empty_cache(rows, 1, width)
     if model.has_encoder:
         mask = jnp.arange(width) < batch["source_length"][:, None]
-        cache = dataclasses.replace(cache, sources=model.read_source(batch["source"], mask))
+        cache = dataclasses.replace(cache, sources=read_source(model, batch["source"], mask))
 
     def in_chunks(x: Array) -> Array:
         return jnp.pad(x, ((0, 0), (0, -width % size))).reshape(rows, -1, size).swapaxes(0, 1)

@@ -1,6 +1,6 @@
 """Models of text: a stem that turns ids into vectors, stacks, and a head that gives logits."""
 
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Decodable(Protocol):
 
     @property
     def has_encoder(self) -> bool:
-        """It also has `read_source(source, mask)`, which gives a cache's `sources`."""
+        """Whether it is also an `Encoding`."""
 
     def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache: ...
 
@@ -46,6 +46,15 @@ class Decodable(Protocol):
         """Reads the first `counts` ids of each row, or under beam search, one id for each beam."""
 
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]: ...
+
+
+class Encoding(Protocol):
+    def read_source(self, source: Array, mask: Array) -> tuple[Source, ...]:
+        """A cache's `sources`, for ids or vectors whose `mask` is False at padding."""
+
+
+def read_source(model: Decodable, source: Array, mask: Array) -> tuple[Source, ...]:
+    return cast(Encoding, model).read_source(source, mask) if model.has_encoder else ()
 
 
 def check_ids(ids: Array | np.ndarray, vocabulary: int) -> None:

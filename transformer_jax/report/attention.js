@@ -61,7 +61,7 @@ function point(name, index) {
   byId("note").textContent =
     `Point at a token: the first set attends to the second. The largest weight here is ${most.toFixed(2)}.`;
   for (const canvas of document.querySelectorAll("canvas")) {
-    canvas.classList.toggle("chosen", canvas.dataset.place === `${layer} ${head}`);
+    canvas.classList.toggle("chosen", canvas.dataset.head === `${layer} ${head}`);
   }
 }
 
@@ -71,7 +71,7 @@ function thumbnail(cell, layer, head) {
   for (let i = 0; i < width * height; i++) image.data.set([8, 69, 148, view.bytes[first + i]], 4 * i);
   canvas.getContext("2d").putImageData(image, 0, 0);
   canvas.style.scale = view.keys.rtl ? "-1 1" : "";
-  canvas.dataset.place = `${layer} ${head}`;
+  canvas.dataset.head = `${layer} ${head}`;
   canvas.onclick = () => {
     [byId("layer").value, byId("head").value] = [layer, head];
     point(...pointed);

@@ -62,14 +62,14 @@ class Tokenizer:
         self.start = next(token for token in starts if token is not None)
 
     @classmethod
-    def load(cls, place: str) -> "Tokenizer":
+    def load(cls, path: str) -> "Tokenizer":
         """Loads a `tokenizer.json`, a folder that has a tokenizer, or a model's name on the hub."""
         try:
-            return cls(*tokenizer_files.read(place))
+            return cls(*tokenizer_files.read(path))
         except UserError:
             raise
         except Exception as error:  # tokenizers 0.23 raises the bare class.
-            raise UserError(f"{place} is not a valid tokenizer.json: {error}") from None
+            raise UserError(f"{path} is not a valid tokenizer.json: {error}") from None
 
     def with_settings(self, **changes: Any) -> "Tokenizer":
         """A copy with other entries in its `tokenizer_config.json`."""
