@@ -1,5 +1,7 @@
 """The real data sets, as they are published. Full runs are in the guides."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -58,12 +60,25 @@ def test_whisper_hears_a_librispeech_clip(real_data):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", ["instructions/instruction-data.json", "conversations/dummy_conversation.json"]
+    ("name", "tokens", "loss"),
+    [
+        ("instructions/instruction-data.json", 142, 0.81176),
+        ("conversations/dummy_conversation.json", 274, 3.47684),
+    ],
 )
 def test_instructions_and_conversations_reach_a_chat_model_in_the_form_that_it_knows(
-    real_data, name
+    real_data, tmp_path, name, tokens, loss
 ):
-    settings = {"model.pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "train.batch_size": 2}
-    experiment = tj.prepare("language-model", settings | {"data.train": real_data / name})
-    loss = jax.jit(experiment.loss)(experiment.model(), next(experiment.batches()))
-    assert 0 < loss.total / loss.weight < 4  # Guessing among its tokens gives 10.8.
+    """The figures are transformers', for the assistant's turns in the first eight records."""
+    (tmp_path / "first.json").write_text(
+        json.dumps(json.loads((real_data / name).read_bytes())[:8])
+    )
+    settings = {"model.pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "train.batch_size": 8}
+    settings |= {"data.train": tmp_path / "first.json", "data.valid": real_data / name}
+    experiment = tj.prepare(
+        "language-model", settings | {"train.epochs": 1, "precision": "float32"}
+    )
+    model = experiment.model()
+    found = [jax.jit(experiment.loss)(model, batch) for batch in experiment.batches()]
+    assert sum(part.weight for part in found) == tokens
+    assert sum(part.total for part in found) / tokens == pytest.approx(loss, abs=1e-3)

@@ -22,7 +22,8 @@ class Rates(NamedTuple):
     launch: float
 
 
-H100 = Rates(720e12, 50e12, 400e12, 2.8e12, 350e9, 2e-6)
+H100 = Rates(720e12, 50e12, 300e12, 2.5e12, 350e9, 3e-6)
+"""Fitted to training steps on one card. The link's rate is not measured."""
 
 
 class Kernel(NamedTuple):
