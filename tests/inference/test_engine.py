@@ -9,7 +9,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.hardware import compute
-from transformer_jax.inference import guessing
+from transformer_jax.inference import guessing, session
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.engine import Engine
 from transformer_jax.inference.requests import Request
@@ -47,6 +47,26 @@ def plain_loop(model, prompt, count):
         ids[0, position] = row.argmax()
         logprobs.append(row.max())
     return ids[0, len(prompt) : len(prompt) + count].tolist(), logprobs
+
+
+def test_two_engines_share_many_requests_and_a_failure_in_either_reaches_the_caller(model):
+    def requests():
+        return [Request(tiny.ids(1 + n % 5, seed=n).tolist(), 3, GREEDY) for n in range(130)]
+
+    session.Session().run(model, tj.make_mesh(), shared := requests())
+    assert [x.outputs[0].tokens for x in shared] == [x.tokens for x in outputs(model, requests())]
+    for index in (0, 1):
+        failing = requests()
+        failing[index].on_token = lambda token: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            session.Session().run(model, tj.make_mesh(), failing)
+
+
+def test_a_burst_of_short_prompts_does_not_keep_the_cache_size_of_a_long_one(model):
+    engine = engine_for(model)
+    engine.run([Request(tiny.ids(60).tolist(), 2, GREEDY)])
+    engine.run([Request([3], 2, GREEDY) for _ in range(8)])
+    assert engine._shape[:2] == (8, 16)
 
 
 def test_many_lengths_share_few_slots_and_few_programs(model, few_rows):

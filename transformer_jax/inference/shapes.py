@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -53,10 +54,10 @@ class Sizer:
         if current is None or (needed.source and not running) or self._waste > WASTE_LIMIT:
             self._waste = self._waste_a_step = 0
             return needed
-        if needed.size > current.size or needed.source > current.source:
+        if any(map(operator.gt, needed, current)):
             return needed
         self._waste_a_step = max(self._cost(current) - self._cost(needed), 0)
-        return current._replace(slots=max(current.slots, needed.slots))
+        return current
 
     def count(self, steps: int) -> None:
         self._waste += steps * self._waste_a_step
