@@ -9,7 +9,7 @@ import pytest
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.hardware import compute
-from transformer_jax.inference import guessing, session
+from transformer_jax.inference import guessing, session, shapes
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.engine import Engine
 from transformer_jax.inference.requests import Request
@@ -62,7 +62,11 @@ def test_two_engines_share_many_requests_and_a_failure_in_either_reaches_the_cal
             session.Session().run(model, tj.make_mesh(), failing)
 
 
-def test_a_burst_of_short_prompts_does_not_keep_the_cache_size_of_a_long_one(model):
+def test_a_burst_of_short_prompts_does_not_keep_the_cache_size_of_a_long_one(model, monkeypatch):
+    limit = 8 * 16 * shapes.token_bytes(model.config)
+    monkeypatch.setitem(
+        compute.PLATFORMS, "cpu", compute.PLATFORMS["cpu"]._replace(cache_bytes=limit)
+    )
     engine = engine_for(model)
     engine.run([Request(tiny.ids(60).tolist(), 2, GREEDY)])
     engine.run([Request([3], 2, GREEDY) for _ in range(8)])

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -54,10 +53,13 @@ class Sizer:
         if current is None or (needed.source and not running) or self._waste > WASTE_LIMIT:
             self._waste = self._waste_a_step = 0
             return needed
-        if any(map(operator.gt, needed, current)):
+        if needed.size > current.size or needed.source > current.source:
+            return needed
+        fitting = self._platform.cache_bytes // self._cache_bytes(current) * self._devices
+        if needed.slots > max(current.slots, fitting):
             return needed
         self._waste_a_step = max(self._cost(current) - self._cost(needed), 0)
-        return current
+        return current._replace(slots=max(current.slots, needed.slots))
 
     def count(self, steps: int) -> None:
         self._waste += steps * self._waste_a_step
