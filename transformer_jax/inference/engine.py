@@ -100,7 +100,7 @@ class Engine:
         assert self._shape is not None
         shape, free = self._shape, [i for i, running in enumerate(self._slots) if not running]
         rows, unread = self._sizer.admitted_at_once(shape), {}
-        while self._waiting and len(free) >= min(max(shape.slots // 8, 1), len(self._waiting)):
+        while self._waiting and len(free) >= shapes.refill_size(shape, len(self._waiting)):
             group: dict[int, Running] = {}
             cached = []
             while free and len(group) < rows and self._waiting:

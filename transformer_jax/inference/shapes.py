@@ -25,6 +25,11 @@ def holds(shape: Shape, running: Running) -> bool:
     return running.length < shape.size and (source is None or len(source) <= shape.source[0])
 
 
+def refill_size(shape: Shape, waiting: int) -> int:
+    """The free slots for which it pays to stop generating and admit requests."""
+    return min(max(shape.slots // 8, 1), waiting)
+
+
 def token_bytes(config: ModelConfig) -> int:
     """Of one token's keys and values in all layers, in float32."""
     return 8 * config.num_decoder_layers * config.num_kv_heads * config.head_dim
@@ -76,7 +81,7 @@ class Sizer:
     def wake_at(self, shape: Shape, running: int, waiting: int) -> int:
         """The number of active slots at which the host has something to do."""
         if waiting:
-            group = min(max(shape.slots // 8, 1), waiting)
+            group = refill_size(shape, waiting)
             return max(min(shape.slots - group, running - 1), 0)
         return running // 4 if shape.slots >= 8 * self._devices else 0
 
