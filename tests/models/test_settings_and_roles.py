@@ -20,8 +20,9 @@ SMALL = {"layers": 1, "width": 8, "heads": 2, "context": 8, "dropout": 0.1, "lor
 PICTURE = {"image_size": 8, "patch_size": 2, "window": 2}
 LEARNED = {"positions": "learned", "token_types": 2, "tie_embeddings": False, "norm": "layer"}
 SPARSE = {"layers": 2, "attention": "longformer,compressed", "attention_bias": True}
+SKIPS = {"embedding_skip": True, "value_embeddings": 1}
 MODELS = {
-    "language": (tj.LanguageModel, SPARSE | {"output_bias": True}, [11], [IDS]),
+    "language": (tj.LanguageModel, SPARSE | SKIPS | {"output_bias": True}, [11], [IDS]),
     "translator": (tj.EncoderDecoder, {"positions": "relative"}, [11], [IDS, IDS]),
     "gru": (tj.RecurrentEncoderDecoder, {"recurrent": "gru", "lora_rank": 0}, [11], [IDS, IDS]),
     "words": (tj.TextEncoder, LEARNED | {"contact_head": True}, [11, "words"], [IDS]),
@@ -135,7 +136,9 @@ def test_each_parameter_is_treated_as_in_saved_runs(name):
     blueprint = traced(name)[0]
     for key, role in blueprint.roles.items():
         ndim = blueprint.shapes[key].ndim
-        rounded = re.fullmatch(r".*blocks\..*\.kernel|(.*\.)?(embedding|output)\.table", key)
+        rounded = re.fullmatch(
+            r".*blocks\..*\.kernel|(.*\.)?(embedding|value_embeddings\.0|output)\.table", key
+        )
         assert Role.EXTERNAL not in role, key
         assert role.is_matrix == (ndim > 1), key
         assert role.uses_muon == (ndim == 2 and "blocks" in key and "table" not in key), key

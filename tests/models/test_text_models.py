@@ -15,6 +15,7 @@ VARIANTS = [
     {"positions": "sinusoidal", "norm": "layer", "norm_place": "post", "attention_bias": True},
     {"positions": "learned", "tie_embeddings": False, "kv_heads": 1},
     {"positions": "rotary", "kv_heads": 2, "qk_norm": True, "gated": True, "head_size": 6},
+    {"embedding_skip": True, "value_embeddings": 2, "logit_cap": 2.0, "kv_heads": 2},
 ]
 run = jax.jit(lambda model, *inputs, **options: model(*inputs, **options))
 extend = jax.jit(lambda model, *inputs: model.extend(*inputs))
@@ -94,6 +95,37 @@ def test_scan_and_remat_change_neither_the_gradient_nor_the_dropout():
     np.testing.assert_allclose(
         gradient(Compute(scan=True, remat=True)), gradient(Compute()), atol=1e-4
     )
+
+
+def test_a_scan_runs_the_layers_that_are_left_after_its_whole_periods():
+    settings = {"layers": 5, "attention": "window,full", "window": 2, "value_embeddings": 2}
+    scanned, plain = (
+        run(tiny.model(compute=compute, embedding_skip=True, **settings), tiny.ids(2, 5))
+        for compute in (Compute(scan=True, remat=True), Compute())
+    )
+    np.testing.assert_allclose(scanned, plain, atol=1e-4)
+
+
+def test_a_block_whose_skip_takes_only_the_embedding_ignores_the_block_before_it():
+    model, ids = tiny.model(embedding_skip=True), tiny.ids(2, 5)
+    model.decoder.blocks[1].skip[...] = jnp.array([0.0, 1.0])
+    alone = tiny.model(layers=1)
+    alone.embedding, alone.decoder.norm = model.embedding, model.decoder.norm
+    alone.decoder.blocks[0] = model.decoder.blocks[1]
+    np.testing.assert_allclose(run(model, ids), run(alone, ids), atol=1e-4)
+
+
+def test_value_embeddings_equal_the_value_projection_that_they_tabulate():
+    model, ids = tiny.model(layers=1, value_embeddings=1, kv_heads=2), tiny.ids(2, 5)
+    block, table = model.decoder.blocks[0], model.decoder.value_embeddings[0].table
+    block.mixer.value_gate[...] = jnp.zeros(2)
+    expected = run(model, ids)
+    table[...] = block.mixer.value(block.mixer_norm(4 * model.embedding.table[...])) / 4 / 0.5
+    block.mixer.value_gate[...], block.mixer.value.kernel[...] = (
+        jnp.full(2, 0.5),
+        jnp.zeros((8, 16)),
+    )
+    np.testing.assert_allclose(run(model, ids), expected, atol=1e-4)
 
 
 def test_a_dropout_of_zero_turns_all_dropout_off():

@@ -28,10 +28,10 @@ def test_a_target_out_of_range_is_never_clamped(target):
     assert np.isnan(cross_entropy(tiny.normal(1, 11), np.array([target]), np.ones(1)).total)
 
 
-def objective(hidden, table, bias, max_logits, compute=DEFAULT):
+def objective(hidden, table, bias, max_logits, compute=DEFAULT, cap=None):
     rows, length, _ = hidden.shape
     targets, weights = tiny.ids(rows, length), np.float32(tiny.ids(rows, length, seed=1) > 2)
-    output = OutputLayer(hidden, table, bias, compute)
+    output = OutputLayer(hidden, table, bias, compute, cap)
     return token_loss(output, targets, weights, 0.1, max_logits).objective
 
 
@@ -46,6 +46,24 @@ def test_the_sliced_loss_has_the_whole_ones_value_and_gradient(arithmetic):
     for found, expected in zip(jax.tree.leaves(sliced), jax.tree.leaves(whole), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
     assert objective(*inputs, 80, compute) == pytest.approx(float(whole[0]), abs=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.03)])
+def test_the_sliced_loss_of_capped_logits_has_the_plain_formulas_value_and_gradient(dtype, error):
+    inputs = tiny.normal(3, 7, 8), tiny.normal(11, 8) / 2 + 0.5, tiny.normal(11)
+
+    def plain(hidden, table, bias):
+        logits = 3 * jnp.tanh((hidden @ table.T + bias) / 3)
+        weights = np.float32(tiny.ids(3, 7, seed=1) > 2)
+        return cross_entropy(logits, tiny.ids(3, 7), weights, 0.1).objective
+
+    def sliced(*inputs):
+        return objective(*inputs, 80, Compute(dtype, arithmetic="gpu"), 3.0)
+
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs) for f in (sliced, plain))
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) < error * np.linalg.norm(b)
+    assert jax.jit(sliced)(*inputs) == pytest.approx(float(expected[0]), rel=error)
 
 
 def test_logits_far_from_zero_keep_their_differences_in_bfloat16():

@@ -14,6 +14,7 @@ from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vect
 from transformer_jax.layers.auxiliary import AuxiliaryLosses
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.linear import in_float32, weight
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
@@ -57,8 +58,10 @@ class Block(nnx.Module):
         pre_norm: bool = True,
         residual: bool = True,
         dropout: float = 0.0,
+        embedding_skip: bool = False,
         remat_feed_forward: bool = False,
     ) -> None:
+        self.skip = weight(jnp.array([1.0, 0.0]), (None,)) if embedding_skip else None
         self.mixer, self.mixer_norm = mixer, norm()
         self.cross_attention = cross_attention
         self.cross_attention_norm = None if cross_attention is None else norm()
@@ -77,6 +80,9 @@ class Block(nnx.Module):
     ) -> BlockOutput:
         """`source` is an encoder's output after `project_source`, and the mask over it."""
         keys = split(dropout_key, 5)
+        if self.skip is not None and layout.stack_input is not None:
+            mixed = x, layout.stack_input, self.skip[...]
+            x = in_float32(lambda own, first, shares: shares[0] * own + shares[1] * first, *mixed)
 
         y, kv_cache = self.mixer.mix(self._enter(x, self.mixer_norm), layout, kv_cache, keys[0])
         x = self._leave(x, y, self.mixer_norm, keys[1])

@@ -13,6 +13,11 @@ from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
 
 
+def soft_cap(x: Array, cap: float | None) -> Array:
+    """cap tanh(x / cap), which leaves small values nearly as they are. None caps nothing."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 class OutputLayer(NamedTuple):
     """The operands of logits = features tableᵀ + bias, so that a loss can compute it in chunks."""
 
@@ -20,11 +25,13 @@ class OutputLayer(NamedTuple):
     table: Float[Array, "vocabulary width"] | Int8Matrix
     bias: Float[Array, "vocabulary"] | None
     compute: Compute
+    cap: float | None = None
+    """The logits then pass through `soft_cap`."""
 
     def logits(self) -> Float[Array, "*batch vocabulary"]:
         logits = constrain(project(self.features, self.table, self.compute), "batch", "vocabulary")
         logits = logits.reshape(*self.features.shape[:-1], -1)
-        return logits if self.bias is None else logits + self.bias
+        return soft_cap(logits if self.bias is None else logits + self.bias, self.cap)
 
 
 class Embedding(nnx.Module):

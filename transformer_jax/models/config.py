@@ -115,6 +115,13 @@ class ModelConfig(Settings):
     """Token vectors are multiplied by the root of the width."""
     scale_logits: bool = False
     """Logits are divided by the root of the width."""
+    logit_cap: Positive | None = None
+    """Logits become cap tanh(logits / cap), so that none is larger than this."""
+    embedding_skip: bool = False
+    """Each block starts from a learned mix of its input and the first block's input."""
+    value_embeddings: Whole = 0
+    """Further tables of token vectors, which self-attention adds to its values with a learned
+    weight for each head. The blocks take turns with the tables."""
     output_bias: bool = False
     """The logits have a bias."""
     pooler: Literal["tanh", "relu"] = "tanh"
@@ -255,6 +262,11 @@ class ModelConfig(Settings):
             )
         if self.rotary_rates and 2 * len(self.rotary_rates) != self.head_dim:
             raise UserError("model.rotary_rates needs one rate for each two features of a head.")
+        if self.value_embeddings > min(self.layers, self.num_decoder_layers):
+            raise UserError(
+                f"model.value_embeddings={self.value_embeddings} is more tables than a stack has "
+                "blocks to read them. Lower it."
+            )
         if self.relative_reach <= self.relative_buckets // 2:
             raise UserError("model.relative_reach must be over half of model.relative_buckets.")
         return self

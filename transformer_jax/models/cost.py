@@ -73,6 +73,8 @@ class Work:
             heads += size * (c.heads + c.num_kv_heads) * c.head_dim * c.qk_norm
             scores = 4 * c.heads * (length + source) if kernel == "dense" else 0
             attention = (2 if source else 1) * (branch_input + heads // tensor) + scores // tensor
+            attention += residual * c.width * c.embedding_skip
+            total += length * size * c.value_embeddings * c.num_kv_heads * c.head_dim
             kept = {
                 False: attention + feed_forward,
                 "feed_forward": attention + residual * c.width,

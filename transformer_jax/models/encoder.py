@@ -88,7 +88,7 @@ class TextEncoder(nnx.Module):
     ) -> None:
         self.embedding = Embedding(vocabulary, config.width, compute=compute, rngs=rngs)
         self.encoder_stem = TextStem(config, rngs=rngs)
-        self.encoder = Stack(config, compute=compute, rngs=rngs)
+        self.encoder = Stack(config, vocabulary=vocabulary, compute=compute, rngs=rngs)
         # Each kind has weights of its own name, so that none is ever loaded into another.
         self.head: nnx.Dict = nnx.Dict()
         if head == "words":
@@ -131,7 +131,7 @@ class TextEncoder(nnx.Module):
         if self.config.blanked_token is not None:
             x *= _token_dropout_scale(ids != self.config.blanked_token, segments)[..., None]
         x = self.encoder_stem(x, positions_of(ids, segments), keys[0], types)
-        return self.encoder(x, segments, wanted=wanted, dropout_key=keys[1])
+        return self.encoder(x, segments, ids=ids, wanted=wanted, dropout_key=keys[1])
 
     def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
         if self.kind is None:

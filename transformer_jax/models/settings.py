@@ -29,8 +29,8 @@ def uses(architecture: str = "", *, options: str = "", when: object = True) -> U
 EVERY_MODEL = uses("width", options="pretrained family dropout")
 TOKENS = uses("vocabulary context scale_embeddings", options="tie_embeddings")
 """Of a model with token embeddings. A checkpoint's tensors show whether its output is tied."""
-TEXT_STEM = TOKENS | uses("token_types embedding_norm")
-GENERATOR = TEXT_STEM | uses("output_bias scale_logits")
+TEXT_STEM = TOKENS | uses("token_types embedding_norm value_embeddings")
+GENERATOR = TEXT_STEM | uses("output_bias scale_logits logit_cap")
 
 
 def block_settings(config: ModelConfig) -> UsedSettings:
@@ -52,7 +52,7 @@ def stack_settings(config: ModelConfig) -> UsedSettings:
     rope = "rotary" in config.positions
     return (
         block_settings(config)
-        | uses("layers positions")
+        | uses("layers positions embedding_skip")
         | uses("rotary_base rotary_factor rotary_band rotary_rates", when=rope)
         | uses("relative_buckets relative_reach", when=config.positions == "relative")
     )

@@ -51,7 +51,7 @@ class SpeechToText(Generator):
         """Padding may only follow the ids, where no real token sees it."""
         keys = split(dropout_key, 2)
         x = self._embed(self.decoder_stem, ids, positions_of(ids, None), keys[0])
-        return self.decoder(x, None, encoded, dropout_key=keys[1])
+        return self.decoder(x, None, encoded, ids=ids, dropout_key=keys[1])
 
     def read_source(
         self, encoded: Vectors, mask: Bool[Array, "slots length"]

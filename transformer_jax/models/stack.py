@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vect
 from transformer_jax.layers.auxiliary import AuxiliaryLosses
 from transformer_jax.layers.block import Block, BlockOutput, OutputPositions, gather_positions
 from transformer_jax.layers.dropout import Key, fold, split
+from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import NORMS
@@ -39,8 +41,20 @@ from transformer_jax.utils.flax import nnx
 SegmentIds = Int[Array, "batch length"] | None
 
 
+class LayerInputs(NamedTuple):
+    """The fields of a `Layout` that differ from layer to layer."""
+
+    rope: RoPE | None
+    token_values: Vectors | None
+
+
 def block_parts(
-    config: ModelConfig, cross: bool, compute: Compute, rngs: nnx.Rngs, layer: int = 0
+    config: ModelConfig,
+    cross: bool,
+    compute: Compute,
+    rngs: nnx.Rngs,
+    layer: int = 0,
+    value_embedding: bool = False,
 ) -> dict[str, Any]:
     """The arguments of `Block` for a config."""
     attention = functools.partial(
@@ -58,7 +72,9 @@ def block_parts(
         rngs=rngs,
     )
     return {
-        "mixer": attention(mechanism=config.mechanisms(layer + 1)[layer]),
+        "mixer": attention(
+            mechanism=config.mechanisms(layer + 1)[layer], value_embedding=value_embedding
+        ),
         "cross_attention": attention() if cross else None,
         "feed_forward": FeedForward(
             config.width,
@@ -101,13 +117,19 @@ class Stack(nnx.Module):
         rngs: nnx.Rngs,
         causal: bool = False,
         cross: bool = False,
+        vocabulary: int = 0,
         compute: Compute = DEFAULT,
     ) -> None:
+        """A stack that is given the `vocabulary` of its tokens can have value embeddings."""
         if config.recurrent:
             raise UserError("model.recurrent is for the task translation. Leave it out.")
         layers = config.num_decoder_layers if cross else config.layers
-        self.blocks = nnx.List(
-            [Block(**block_parts(config, cross, compute, rngs, i)) for i in range(layers)]
+        tables = config.value_embeddings if vocabulary else 0
+        parts = (block_parts(config, cross, compute, rngs, i, tables > 0) for i in range(layers))
+        self.blocks = nnx.List([Block(**x, embedding_skip=config.embedding_skip) for x in parts])
+        shape = vocabulary, config.num_kv_heads * config.head_dim
+        self.value_embeddings = nnx.List(
+            [Embedding(*shape, zero=True, rngs=rngs) for _ in range(tables)]
         )
         norm = NORMS[config.norm](config.width, config.norm_epsilon, keep_dtype=True)
         self.norm = norm if config.norm_place == "pre" else None
@@ -124,6 +146,7 @@ class Stack(nnx.Module):
         encoded: Vectors | None = None,
         encoded_segments: SegmentIds = None,
         *,
+        ids: Int[Array, "batch length"] | None = None,
         position_vectors: Vectors | None = None,
         encoded_position_vectors: Vectors | None = None,
         wanted: OutputPositions = None,
@@ -132,51 +155,66 @@ class Stack(nnx.Module):
     ) -> Vectors:
         """The full pass. `encoded` is an encoder's output, for a stack with cross-attention.
 
-        Position vectors, as in DETR, are added in every layer to the inputs of queries and keys.
+        `ids` are the tokens behind x, which value embeddings need. Position vectors, as in DETR,
+        are added in every layer to the inputs of queries and keys.
         """
         mask = Mask(self.causal, segments, segments, segment_lengths=segment_lengths)
-        layout = self._layout(mask, positions_of(x, segments))
-        layout = layout._replace(position_vectors=position_vectors)
+        x, inputs = (
+            x.astype(self.compute.residual_dtype),
+            self._inputs(positions_of(x, segments), ids),
+        )
+        layout = self._layout(mask, x)._replace(position_vectors=position_vectors)
         cross_mask = Mask(False, segments, encoded_segments)
 
-        def run(block: Block, x: Vectors, key: Key, wanted: OutputPositions = None) -> BlockOutput:
+        def run(
+            block: Block, x: Vectors, own: LayerInputs, key: Key, wanted: OutputPositions = None
+        ) -> BlockOutput:
             source = None
             if encoded is not None:
                 source = block.project_source(encoded, encoded_position_vectors), cross_mask
-            return block.run(x, layout, source, None, key, wanted)
+            return block.run(x, layout._replace(**own._asdict()), source, None, key, wanted)
 
         if self.compute.remat is True and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
-        x = x.astype(self.compute.residual_dtype)
         if encoded is not None:
             encoded = encoded.astype(self.compute.activation_dtype)
         losses: AuxiliaryLosses = {}
+        count, scanned = len(self.blocks), 0
         if self.compute.scan and not probe.is_on():
-            x, losses = self._scan(run, x, dropout_key)
-            x = gather_positions(x, wanted)
-        else:
-            for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
-                x, _, added = run(block, x, key, wanted if block is self.blocks[-1] else None)
-                losses = auxiliary.added(losses, added)
+            scanned = count - count % self._period
+            x, losses = self._scan(run, x, inputs[:scanned], dropout_key)
+            x = gather_positions(x, wanted if scanned == count else None)
+        for i, key in list(enumerate(split(dropout_key, count)))[scanned:]:
+            x, _, added = run(self.blocks[i], x, inputs[i], key, wanted if i == count - 1 else None)
+            losses = auxiliary.added(losses, added)
         auxiliary.report(losses)
         return self._finish(x)
 
+    @property
+    def _period(self) -> int:
+        """After this many layers, the kinds of attention and the value embeddings repeat."""
+        period = math.lcm(self.config.attention.count(",") + 1, len(self.value_embeddings) or 1)
+        return min(period, len(self.blocks))
+
     def _scan(
-        self, run: Callable[[Block, Vectors, Key], BlockOutput], x: Vectors, dropout_key: Key
+        self,
+        run: Callable[[Block, Vectors, LayerInputs, Key], BlockOutput],
+        x: Vectors,
+        inputs: list[LayerInputs],
+        dropout_key: Key,
     ) -> tuple[Vectors, AuxiliaryLosses]:
-        """The blocks as one `lax.scan`. If kinds of attention alternate, a step runs them all."""
-        count, period = len(self.blocks), self.config.attention.count(",") + 1
-        period = count if count % period else period
+        """A block for each of the inputs as one `lax.scan`, whose step runs a whole period."""
+        count, period = len(inputs), self._period
 
         def one_round(x: Vectors, part: tuple[list[Block], Array]) -> tuple[Vectors, Any]:
             losses: AuxiliaryLosses = {}
             for i, block in enumerate(part[0]):
                 key = None if dropout_key is None else fold(dropout_key, part[1] + i)
-                x, _, added = run(block, x, key)
+                x, _, added = run(block, x, inputs[i], key)
                 losses = auxiliary.added(losses, added)
             return x, losses
 
-        stacked = [self._stacked(list(self.blocks)[i::period]) for i in range(period)]
+        stacked = [self._stacked(list(self.blocks)[i:count:period]) for i in range(period)]
         x, losses = jax.lax.scan(one_round, x, (stacked, jnp.arange(0, count, period)))
         return x, jax.tree.map(jnp.sum, losses)
 
@@ -189,38 +227,56 @@ class Stack(nnx.Module):
         encoded = encoded.astype(self.compute.activation_dtype)
         return Source([block.project_source(encoded) for block in self.blocks], mask)
 
-    def extend(self, x: Vectors, new_tokens: NewTokens, cache: Cache) -> tuple[Vectors, Cache]:
+    def extend(
+        self,
+        x: Vectors,
+        new_tokens: NewTokens,
+        cache: Cache,
+        ids: Int[Array, "slots tokens"] | None = None,
+    ) -> tuple[Vectors, Cache]:
         """The output for new tokens, which read the cache and join it."""
-        layout = self._layout(Mask(visible=new_tokens.visible), new_tokens.positions)
-        layout = layout._replace(new_tokens=new_tokens)
+        x, inputs = x.astype(self.compute.residual_dtype), self._inputs(new_tokens.positions, ids)
+        layout = self._layout(Mask(visible=new_tokens.visible), x)._replace(new_tokens=new_tokens)
         if layout.by_distance is not None:
             bias = jnp.moveaxis(layout.by_distance(new_tokens.distances), -1, 1)
             layout = layout._replace(bias=bias)
 
         @jax.jit  # so that blocks of one kind are traced once
-        def run(block: Block, x: Vectors, projected: Any, kv_cache: LayerCache) -> BlockOutput:
+        def run(
+            block: Block, x: Vectors, own: LayerInputs, projected: Any, kv_cache: LayerCache
+        ) -> BlockOutput:
             source = projected and (projected, Mask(visible=cache.sources[0].mask[:, None]))
-            return block.run(x, layout, source, kv_cache)
+            return block.run(x, layout._replace(**own._asdict()), source, kv_cache)
 
-        x, layers = x.astype(self.compute.residual_dtype), []
+        layers = []
         for index, (block, kv_cache) in enumerate(zip(self.blocks, cache.layers, strict=True)):
             projected = cache.sources[0].layers[index] if cache.sources else None
-            x, extended, _ = run(block, x, projected, kv_cache)
+            x, extended, _ = run(block, x, inputs[index], projected, kv_cache)
             layers.append(extended)
         return self._finish(x), dataclasses.replace(cache, layers=layers)
 
-    def _layout(self, mask: Mask, positions: Int[Array, "#batch length"]) -> Layout:
+    def _layout(self, mask: Mask, x: Vectors) -> Layout:
+        """What all layers share, given the first one's input."""
+        by_distance: Any = self.relative
+        if self.config.positions == "alibi":
+            by_distance = functools.partial(alibi, heads=self.config.heads)
+        return Layout(mask, by_distance=by_distance, stack_input=x)
+
+    def _inputs(self, positions: Int[Array, "#batch length"], ids: Any) -> list[LayerInputs]:
+        # As with token vectors, the factor lets AdamW move a table as fast as the matrices.
+        scale, dtype = self.config.width**0.5, self.compute.activation_dtype
+        values = [(table(ids) * scale).astype(dtype) for table in self.value_embeddings] or [None]
+        rope = self._rope(positions)
+        return [LayerInputs(rope, values[i % len(values)]) for i in range(len(self.blocks))]
+
+    def _rope(self, positions: Int[Array, "#batch length"]) -> RoPE | None:
         config = self.config
-        if self.relative is not None:
-            return Layout(mask, by_distance=self.relative)
-        if config.positions == "alibi":
-            return Layout(mask, by_distance=functools.partial(alibi, heads=config.heads))
         if "rotary" not in config.positions:
-            return Layout(mask)
+            return None
         rates = frequencies(config.head_dim, config.rotary_base)
         rates = np.array(config.rotary_rates, np.float32) if config.rotary_rates else rates
         rates = stretched(rates, config.rotary_factor, config.rotary_band)
-        return Layout(mask, RoPE.at(positions, rates, self.compute))
+        return RoPE.at(positions, rates, self.compute)
 
     def _finish(self, x: Vectors) -> Vectors:
         return (x if self.norm is None else self.norm(x)).astype(jnp.float32)

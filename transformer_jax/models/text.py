@@ -122,14 +122,16 @@ class Generator(nnx.Module):
             weight(jnp.zeros(vocabulary), ("vocabulary",)) if config.output_bias else None
         )
         self.decoder_stem = TextStem(config, rngs=rngs)
-        self.decoder = Stack(config, causal=True, cross=cross, compute=compute, rngs=rngs)
+        self.decoder = Stack(
+            config, causal=True, cross=cross, vocabulary=vocabulary, compute=compute, rngs=rngs
+        )
         self.config, self.vocabulary = config, vocabulary
 
     def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
         if self.config.scale_logits:
             hidden *= self.config.width**-0.5
         table = self.embedding if self.output is None else self.output
-        return table.as_output(hidden, self.output_bias)
+        return table.as_output(hidden, self.output_bias)._replace(cap=self.config.logit_cap)
 
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
         return self.output_layer(hidden).logits()
@@ -141,7 +143,7 @@ class Generator(nnx.Module):
         new_tokens, cache = cache.advance(ids.shape[1], counts)
         flat = ids.reshape(-1, 1), new_tokens.positions.reshape(-1, 1)
         x = self._embed(self.decoder_stem, *flat).reshape(*ids.shape, -1)
-        return self.decoder.extend(x, new_tokens, cache)
+        return self.decoder.extend(x, new_tokens, cache, ids)
 
     def _embed(self, stem: TextStem, ids: Ids, positions: Array, key: Key = None) -> Vectors:
         check_ids(ids, self.vocabulary)
@@ -174,7 +176,9 @@ class LanguageModel(Generator):
     ) -> Vectors:
         keys = split(dropout_key, 2)
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[0])
-        return self.decoder(x, segments, segment_lengths=segment_lengths, dropout_key=keys[1])
+        return self.decoder(
+            x, segments, ids=ids, segment_lengths=segment_lengths, dropout_key=keys[1]
+        )
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
@@ -195,7 +199,7 @@ class EncoderDecoder(Generator):
     ) -> None:
         super().__init__(config, vocabulary, True, compute, rngs)
         self.encoder_stem = TextStem(config, rngs=rngs)
-        self.encoder = Stack(config, compute=compute, rngs=rngs)
+        self.encoder = Stack(config, vocabulary=vocabulary, compute=compute, rngs=rngs)
 
     def __call__(
         self,
@@ -215,7 +219,7 @@ class EncoderDecoder(Generator):
     ) -> Vectors:
         keys = split(dropout_key, 2)
         x = self._embed(self.encoder_stem, source, positions_of(source, segments), keys[0])
-        return self.encoder(x, segments, dropout_key=keys[1])
+        return self.encoder(x, segments, ids=source, dropout_key=keys[1])
 
     def hidden(
         self,
@@ -229,7 +233,7 @@ class EncoderDecoder(Generator):
         keys = split(dropout_key, 3)
         encoded = self.encode(source, source_segments, dropout_key=keys[0])
         x = self._embed(self.decoder_stem, ids, positions_of(ids, segments), keys[1])
-        return self.decoder(x, segments, encoded, source_segments, dropout_key=keys[2])
+        return self.decoder(x, segments, encoded, source_segments, ids=ids, dropout_key=keys[2])
 
     def read_source(self, source: Ids, mask: Bool[Array, "slots length"]) -> tuple[Source, ...]:
         return (self.decoder.project_source(self.encode(source, mask.astype(jnp.int32)), mask),)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import Compute
-from transformer_jax.layers.embedding import OutputLayer
+from transformer_jax.layers.embedding import OutputLayer, soft_cap
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import product
 from transformer_jax.tasks.base import Loss
@@ -94,7 +94,7 @@ def token_loss(
             return cross_entropy(logits, part.targets, part.weights, label_smoothing)
 
         return jax.tree.map(jnp.sum, jax.lax.map(slice_loss, parts))
-    return _summed(output.compute, label_smoothing, parts, table, output.bias)
+    return _summed(output.compute, label_smoothing, output.cap, parts, table, output.bias)
 
 
 class _Slices(NamedTuple):
@@ -107,14 +107,16 @@ def _rounded_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def _prepared(table: Array, bias: Array | None, compute: Compute) -> tuple[Array, Array | None]:
+def _prepared(
+    table: Array, bias: Array | None, compute: Compute, cap: float | None
+) -> tuple[Array, Array | None]:
     """Casts and pads the output table, and shards it along the vocabulary only."""
     mesh, multiple = sharding.active_mesh(), compute.platform.vocabulary_multiple
     multiple *= 1 if mesh is None else sharding.shards(mesh, "vocabulary")
     padding = 0, -len(table) % multiple
-    if compute.activation_dtype != jnp.float32:
-        # This moves all of a token's logits alike, which changes no probability. GPT-2's lie
-        # around -100, where the steps of bfloat16 are 0.5.
+    if compute.activation_dtype != jnp.float32 and cap is None:
+        # This moves all of a token's logits alike, which without a cap changes no probability.
+        # GPT-2's lie around -100, where the steps of bfloat16 are 0.5.
         table -= jnp.mean(table, axis=0, dtype=jnp.float32)
     table = sharding.constrain(
         jnp.pad(table.astype(compute.dtype), (padding, (0, 0))), "vocabulary"
@@ -128,35 +130,48 @@ def _logits(part: _Slices, table: Array, bias: Array | None, compute: Compute, d
     return logits if bias is None else logits + bias
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _summed(
-    compute: Compute, label_smoothing: float, parts: _Slices, table: Array, bias: Array | None
+    compute: Compute,
+    label_smoothing: float,
+    cap: float | None,
+    parts: _Slices,
+    table: Array,
+    bias: Array | None,
 ) -> Loss:
-    prepared = _prepared(table, bias, compute)
+    prepared = _prepared(table, bias, compute, cap)
 
     def slice_loss(part: _Slices) -> Loss:
-        logits = _logits(part, *prepared, compute, jnp.float32)
+        logits = soft_cap(_logits(part, *prepared, compute, jnp.float32), cap)
         return cross_entropy(logits, part.targets, part.weights, label_smoothing, len(table))
 
     return jax.tree.map(jnp.sum, jax.lax.map(slice_loss, parts))
 
 
 def _summed_with_gradients(
-    compute: Compute, label_smoothing: float, parts: _Slices, table: Array, bias: Array | None
+    compute: Compute,
+    label_smoothing: float,
+    cap: float | None,
+    parts: _Slices,
+    table: Array,
+    bias: Array | None,
 ) -> tuple[Loss, Any]:
     """Each slice's gradient is taken while its logits are at hand, so none is computed twice."""
     vocabulary, groups = len(table), parts.targets.shape[1]
-    padded, padded_bias = _prepared(table, bias, compute)
+    padded, padded_bias = _prepared(table, bias, compute, cap)
     dtype = compute.activation_dtype
 
     def add(sums: tuple[Array, Array], part: _Slices) -> tuple[Any, Any]:
-        logits, ids = _logits(part, padded, padded_bias, compute, dtype), jnp.arange(len(padded))
+        logits = soft_cap(_logits(part, padded, padded_bias, compute, dtype), cap)
+        ids = jnp.arange(len(padded))
         real = ids < vocabulary
         normaliser = _logsumexp(jnp.where(real, logits, LOWEST), compute)
         loss = _loss(logits, normaliser, part.targets, part.weights, label_smoothing, vocabulary)
         # The gradient of a logit is its probability less its share of the smoothed target.
         share = (part.targets[..., None] == ids) * (1 - label_smoothing)
         logit_grads = jnp.exp(logits - normaliser[..., None]) - share - label_smoothing / vocabulary
+        if cap is not None:
+            logit_grads *= 1 - (logits / cap) ** 2  # the slope of tanh
         logit_grads = jnp.where(real, logit_grads * part.weights[..., None], 0).astype(dtype)
         feature_grads = product("gtv,vw->gtw", logit_grads, padded, compute, dtype)
         table_grads = sums[0] + product("gtv,gtw->gvw", logit_grads, part.features, compute)
@@ -177,7 +192,9 @@ def _summed_with_gradients(
     )
 
 
-def _scaled_gradients(_: Compute, __: float, gradients: Any, cotangent: Loss) -> Any:
+def _scaled_gradients(
+    _: Compute, __: float, ___: float | None, gradients: Any, cotangent: Loss
+) -> Any:
     feature_grads, table_grads, bias_grads = jax.tree.map(
         lambda x: (x * cotangent.objective).astype(x.dtype), gradients
     )

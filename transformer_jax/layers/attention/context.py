@@ -1,4 +1,4 @@
-"""What attention must know of the tokens' positions. All layers of a stack share it."""
+"""What attention must know of the tokens' positions. A stack gives it to each layer."""
 
 from typing import NamedTuple, Self
 
@@ -27,6 +27,10 @@ class Layout(NamedTuple):
     """Added to what becomes a query or a key, and not a value, as in DETR."""
     new_tokens: NewTokens | None = None
     """Set while a cache is extended."""
+    stack_input: Float[Array, "batch length width"] | None = None
+    """What the first block read, for the blocks that have a skip from it."""
+    token_values: Float[Array, "batch length kv_width"] | None = None
+    """This layer's value embedding of each token."""
 
     @classmethod
     def of(

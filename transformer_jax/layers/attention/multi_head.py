@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import UserError
@@ -12,7 +13,7 @@ from transformer_jax.layers.attention.kv_cache import KeysValues, LayerCache
 from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.mechanisms.full import FULL, Mechanism
 from transformer_jax.layers.dropout import Key
-from transformer_jax.layers.linear import Linear
+from transformer_jax.layers.linear import Linear, in_float32, weight
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.layers.positions import RoPE
 from transformer_jax.sharding import constrain, divisors
@@ -37,6 +38,7 @@ class MultiHeadAttention(nnx.Module):
         scale: float | None = None,
         dropout: float = 0.0,
         zero_output: bool = False,
+        value_embedding: bool = False,
         mechanism: Mechanism = FULL,
         compute: Compute = DEFAULT,
     ) -> None:
@@ -60,6 +62,7 @@ class MultiHeadAttention(nnx.Module):
         )
         self.query_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
         self.key_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
+        self.value_gate = weight(jnp.ones(kv_heads), (None,)) if value_embedding else None
         self.scale = head_dim**-0.5 if scale is None else scale
         self.dropout = dropout
         self.mechanism, self.compute = mechanism, compute
@@ -106,6 +109,9 @@ class MultiHeadAttention(nnx.Module):
         positioned = layout.with_positions(x)
         queries = self._heads(self.query(positioned), self.query_norm, layout.rope)
         keys, values = (source or self.project(positioned, x, layout.rope)).heads()
+        if self.value_gate is not None and layout.token_values is not None:
+            added = self._heads(layout.token_values), self.value_gate[...][:, None]
+            values = in_float32(lambda own, embedded, gate: own + gate * embedded, values, *added)
         scoring, mechanism = self._scoring(layout, dropout_key), self.mechanism
         if kv_cache is None:
             probe.record(self, lambda: mechanism.weights(queries, keys, scoring, layout))
