@@ -233,7 +233,8 @@ def prepare(config: ConfigName, settings: Pairs = None) -> None:
     """Tokenise the training data into data.cache, ahead of time."""
     _stay_on_cpu()
     experiment = tj.prepare(config, _overrides(settings))
-    _print(_table({"steps a pass": experiment.data.batches.per_epoch, "steps": experiment.steps}))
+    length = {} if experiment.config.train.minutes else {"steps": experiment.steps}
+    _print(_table({"steps a pass": experiment.data.batches.per_epoch, **length}))
 
 
 @app.command()

@@ -23,6 +23,7 @@ from transformer_jax.runs.fitting import make_trainer
 from transformer_jax.tasks.base import Batch, Loss, TaskAssets, find_task
 from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress
+from transformer_jax.training.length import planned_steps
 from transformer_jax.training.origins import open_origin
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.training.saver import Saver
@@ -41,7 +42,10 @@ def without_secrets(config: Config) -> dict[str, Any]:
 
 
 class Experiment:
-    """A config with its data, as `prepare` returns it."""
+    """A config with its data, as `prepare` returns it.
+
+    `steps` is the run's length. Only `train` can time a run, so `train.minutes` does not set it.
+    """
 
     def __init__(self, config: Config, resumed: TaskAssets | None = None) -> None:
         """`resumed` has the assets of a run being resumed, whose `model.pretrained` is not read."""
@@ -56,7 +60,7 @@ class Experiment:
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.
         self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
         self.tokenizer = self.task.assets.tokenizer
-        self.steps = config.train.length(self.data.batches.per_epoch)
+        self.steps = planned_steps(config.train, self.task, self.data.batches)
 
     def trainer(self, mesh: Mesh) -> Trainer:
         compute = self.config.how_to_compute(training=True)

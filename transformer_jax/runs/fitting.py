@@ -211,11 +211,11 @@ def fitted_trainer(config: Config, task: Task, batches: Batches, steps: int) -> 
     trainer = fitter.trainer(fit, steps, sharding.make_mesh(fit.mesh))
     if compute.attention != "auto":  # Tracing raises early if the chosen kernel does not apply.
         jax.eval_shape(task.loss, trainer.blueprint.abstract, batch, np.zeros(2, "uint32"))
+    length = f"{steps:,} steps ({steps / batches.per_epoch:.3g} passes)"
     log.info(
-        "Training %s parameters for %s steps (%.3g passes) in %s on %d device(s): %s.",
+        "Training %s parameters for %s in %s on %d device(s): %s.",
         f"{sum(trainer.blueprint.shapes[name].size for name in trainer.trained):,}",
-        f"{steps:,}",
-        steps / batches.per_epoch,
+        f"{config.train.minutes:g} minute(s)" if config.train.minutes else length,
         compute.dtype.__name__,
         jax.device_count(),
         jax.devices()[0].device_kind,

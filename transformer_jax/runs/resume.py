@@ -31,7 +31,7 @@ from transformer_jax.utils.yaml_files import read_yaml
 log = logging.getLogger(__name__)
 
 MAY_CHANGE = (
-    *("train.steps", "train.epochs", "train.patience"),
+    *("train.steps", "train.epochs", "train.tokens", "train.minutes", "train.patience"),
     *("mesh.", "compute.", "precision", "train.accumulate"),
     *("train.log_every", "train.eval_every", "train.checkpoint_"),
     *("train.profile_step", "train.peak_teraflops"),

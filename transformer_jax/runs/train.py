@@ -75,6 +75,7 @@ def train(request: resume.Request, folder: RunFolder) -> Run:
         if not folder.has(CONFIG):
             raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
         progress = Loop(trainer, data.batches, valid, folder, lease).run(pretrained)
+        cluster.on_first_host(lambda: folder.update_facts(steps=progress.steps))
         return _report(experiment, folder, progress, choices)
     finally:
         lease.release()

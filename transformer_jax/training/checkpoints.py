@@ -48,6 +48,10 @@ class Progress:
     step: int = 0
     steps: int = 0
     """The length that the run had when this was saved."""
+    minutes: float | None = None
+    """The `train.minutes` for which that length was fixed."""
+    seconds: float = 0.0
+    """The time that the run has trained for."""
     best_step: int | None = None
     best_loss: float | None = None
     stale: int = 0

@@ -78,6 +78,13 @@ def on_any_host(condition: bool) -> bool:
     return bool(multihost_utils.process_allgather(np.int32(condition)).any())
 
 
+def from_first_host(values: Sequence[int]) -> list[int]:
+    """Host 0's integers. Every host must call it."""
+    if jax.process_count() == 1:
+        return list(values)
+    return list(multihost_utils.broadcast_one_to_all(np.array(values, np.int32)).tolist())
+
+
 class Vote:
     """Takes the maximum of some integers over all hosts, without stalling the devices.
 

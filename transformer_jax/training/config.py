@@ -6,7 +6,7 @@ from typing import Literal
 
 from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.utils.settings import Count, Positive, Rate, Settings, Whole
+from transformer_jax.utils.settings import Count, LargeCount, Positive, Rate, Settings, Whole
 
 USUAL_STEPS = 4000
 MOST_EPOCHS = 20
@@ -14,9 +14,13 @@ MOST_EPOCHS = 20
 
 class TrainConfig(Settings):
     steps: Count | None = None
-    """The length of the run. Of this and `epochs`, the one given last decides."""
+    """The length of the run. Of this, `epochs`, `tokens` and `minutes`, the last given decides."""
     epochs: Positive | None = None
-    """With neither, whole passes that make about 4,000 steps: at least 1 and at most 20."""
+    """Passes over the data. With no length given, those that make about 4,000 steps: 1 to 20."""
+    tokens: LargeCount | None = None
+    """Tokens to train on, such as `2.5B`, padding included. Of pairs, the targets count."""
+    minutes: Positive | None = None
+    """The time to train for, with compiling and validations. Timed steps give their number."""
     seed: Whole = 0
     """For the starting weights, the order of the data, and dropout."""
     batch_size: Count | None = None
@@ -70,7 +74,7 @@ class TrainConfig(Settings):
         return found
 
     def length(self, per_epoch: int) -> int:
-        """The run's length in steps."""
+        """The run's length in steps, unless `tokens` or `minutes` gives it."""
         epochs = self.epochs or min(math.ceil(USUAL_STEPS / per_epoch), MOST_EPOCHS)
         return self.steps or max(int(epochs * per_epoch), 1)
 

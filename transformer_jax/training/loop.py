@@ -20,8 +20,10 @@ from transformer_jax.training import checkpoints, cluster, memory, signals
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.evaluation import Evaluator, sharded_batches
 from transformer_jax.training.lease import Lease
+from transformer_jax.training.length import MAX_STEPS, Pacer
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog, Row, add_sums, task_columns
+from transformer_jax.training.optimizer import Phases
 from transformer_jax.training.progress import ProgressBar
 from transformer_jax.training.run_folder import EVENTS, RunFolder
 from transformer_jax.training.saver import Saver
@@ -61,12 +63,14 @@ class Loop:
     @property
     def finished(self) -> bool:
         out_of_patience = 0 < self.config.patience <= self.progress.stale
-        return out_of_patience or self.progress.step >= self.trainer.steps
+        return out_of_patience or self.progress.step >= self.progress.steps
 
     def run(self, pretrained: Weights) -> Progress:
         """Trains to the end. `pretrained` has the weights that do not start at random."""
+        began = time.monotonic()
         with _explaining_out_of_memory():
             self._restore_or_start(pretrained)
+        self.pacer = Pacer(self.config, self.progress, self.trainer.steps, began)
         if self.finished:
             log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
             return self.progress
@@ -77,7 +81,7 @@ class Loop:
         if stop:
             log.warning("Saved step %d and stopped. The same command resumes.", self.progress.step)
             signals.stop_as(stop)
-        if self.progress.step < self.trainer.steps:
+        if self.progress.step < self.progress.steps:
             log.info("Stopped early: no new best in %d validations.", self.progress.stale)
         return self.progress
 
@@ -87,9 +91,6 @@ class Loop:
             self.state, self.progress = restored
         else:
             self.state = self.trainer.initial_state(pretrained)
-        if self.trainer.steps > self.progress.steps:
-            self.progress.stale = 0  # Making a run longer resets early stopping.
-        self.progress.steps = self.trainer.steps
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
         if step := self.progress.step:
@@ -99,7 +100,7 @@ class Loop:
         if cluster.is_first_host():
             self.outputs = (
                 cleanup.enter_context(contextlib.closing(MetricsLog(self.folder, step))),
-                cleanup.enter_context(contextlib.closing(ProgressBar(step, self.trainer.steps))),
+                cleanup.enter_context(contextlib.closing(ProgressBar(step, self.progress.steps))),
             )
         self.profiler = cleanup.enter_context(contextlib.ExitStack())
         peak = (self.config.peak_teraflops or 0) * 1e12 or peak_flops()
@@ -107,8 +108,11 @@ class Loop:
 
     def _train(self, requests: signals.StopRequests) -> int:
         """Runs steps. Returns the number of the signal that stopped it early, or 0."""
-        config, progress, steps = self.config, self.progress, self.trainer.steps
-        batches = sharded_batches(self.train, progress.step, steps, self.mesh, config.microbatches)
+        config, progress, pacer = self.config, self.progress, self.pacer
+        if pacer.timing:  # No compilation may come after the length has been fixed.
+            for step in self.train.first_steps():
+                self._compiled_step(next(self._batches(step, step + 1)))
+        batches = self._batches(progress.step, MAX_STEPS if pacer.timing else progress.steps)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
         while not (self.finished or stop):
             self._profile(progress.step + 1)
@@ -120,9 +124,15 @@ class Loop:
             if overdue := time.monotonic() - saved_at > seconds:
                 saved_at = time.monotonic()
             stop, save = vote([requests.received, overdue])
-            validate = self._due(config.validation_interval(steps)) or progress.step == steps
+            validate = pacer.validation_is_due
             if validate or self._due(config.log_every):
                 self._log(validate)
+            if pacer.estimate_is_due:
+                self._read_results()
+                pacer.estimate()
+                save |= not pacer.timing
+            if self.finished:
+                pacer.fix()
             is_best = progress.best_step == progress.step
             if stop:
                 self.saver.hurry()
@@ -134,13 +144,27 @@ class Loop:
     def _due(self, interval: int | None) -> bool:
         return interval is not None and self.progress.step % interval == 0
 
-    def _step(self, batch: Batch) -> None:
+    def _batches(self, first: int, stop: int) -> Iterator[Batch]:
+        return sharded_batches(self.train, first, stop, self.mesh, self.config.microbatches)
+
+    @property
+    def _phases(self) -> Phases | None:
+        """A run of some minutes gives its length to each step. Any other compiles it in."""
+        if not self.config.minutes:
+            return None
+        return Phases.of(self.trainer.optimizer_config, self.progress.steps)
+
+    def _compiled_step(self, batch: Batch) -> Any:
         shapes = tuple(x.shape for x in batch.values())
         if shapes not in self._compiled:
             self._read_results()
             with self.meter.paused():
-                self._compiled[shapes] = self.trainer.train_step.lower(self.state, batch).compile()
-        self.state, step_metrics = self._compiled[shapes](self.state, batch)
+                lowered = self.trainer.train_step.lower(self.state, batch, self._phases)
+                self._compiled[shapes] = lowered.compile()
+        return self._compiled[shapes]
+
+    def _step(self, batch: Batch) -> None:
+        self.state, step_metrics = self._compiled_step(batch)(self.state, batch, self._phases)
         work = self.trainer.task.work(batch)
         self._unread.append((step_metrics, work.flops() / work.tokens))
         self.progress.step += 1
@@ -161,7 +185,7 @@ class Loop:
             )
             self.meter.count(int(self.last.tokens), flops_per_token)
             if self.outputs:
-                self.outputs[1].advance(step)
+                self.outputs[1].advance(step, self.progress.steps)
 
     def _log(self, validate: bool) -> None:
         """Logs one row, which holds the validation loss too if that is due."""
@@ -175,7 +199,8 @@ class Loop:
         progress.total, progress.weight, progress.task_metrics = 0.0, 0.0, {}
         with self.meter.paused():
             if validate:
-                row |= self._validate()
+                with self.pacer.validating():
+                    row |= self._validate()
             self.saver.check()
             for output in self.outputs or ():
                 output.add(row)
@@ -196,6 +221,7 @@ class Loop:
             if self.outputs:
                 self.lease.check()
                 self.outputs[0].flush()
+            self.progress.seconds = self.pacer.seconds
             self.saver.save(self.state, self.progress)
 
     def _profile(self, step: int) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,14 +48,36 @@ class OptimizerConfig(Settings):
     """The share of the rate that a trapezoid or cosine ends on."""
 
 
-def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+class Phases(NamedTuple):
+    """A schedule's lengths in steps. They are traced where a run's length is not yet known."""
+
+    steps: Any
+    warmup: Any
+    cooldown: Any
+
+    @classmethod
+    def of(cls, config: OptimizerConfig, steps: int) -> "Phases":
+        endless = config.schedule in ("inverse_sqrt", "constant")
+        warmup = config.warmup if endless else min(config.warmup, steps // 10)
+        return cls(steps, max(warmup, 1), max(round(config.cooldown * steps), 1))
+
+
+def make_schedule(config: OptimizerConfig, length: int | Phases) -> optax.Schedule:
     """AdamW's learning rate, as a function of the number of steps already taken."""
-    endless = config.schedule in ("inverse_sqrt", "constant")
-    warmup = max(config.warmup if endless else min(config.warmup, steps // 10), 1)
-    cooldown = max(round(config.cooldown * steps), 1)
+    steps, warmup, cooldown = length if isinstance(length, Phases) else Phases.of(config, length)
+
+    # Optax has these two shapes, but not for traced lengths.
+    def trapezoid(step: Any) -> Array:
+        left = 1 - jnp.clip(step - (steps - cooldown), 0, cooldown) / cooldown
+        return (1 - config.floor) * left + config.floor
+
+    def cosine(step: Any) -> Array:
+        left = 0.5 * (1 + jnp.cos(jnp.pi * jnp.minimum(step, 1.0 * steps) / (1.0 * steps)))
+        return (1 - config.floor) * left + config.floor
+
     shapes: dict[str, optax.Schedule] = {
-        "trapezoid": optax.linear_schedule(1, config.floor, cooldown, steps - cooldown),
-        "cosine": optax.cosine_decay_schedule(1, steps, config.floor),
+        "trapezoid": trapezoid,
+        "cosine": cosine,
         "inverse_sqrt": lambda step: jnp.minimum(1, jnp.sqrt(warmup / (step + 1))),
         "constant": optax.constant_schedule(1),
     }
@@ -64,7 +86,10 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(
-    config: OptimizerConfig, steps: int, compute: Compute = DEFAULT, roles: Roles | None = None
+    config: OptimizerConfig,
+    length: int | Phases,
+    compute: Compute = DEFAULT,
+    roles: Roles | None = None,
 ) -> optax.GradientTransformation:
     """An optimizer for a model, or for its weights by dotted name.
 
@@ -90,7 +115,7 @@ def make_optimizer(
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
         direction,
-        optax.scale_by_learning_rate(make_schedule(config, steps)),
+        optax.scale_by_learning_rate(make_schedule(config, length)),
     )
 
 

@@ -29,9 +29,10 @@ class ProgressBar:
         if self._live:
             self._bar.start()
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, steps: int) -> None:
+        self._steps = steps  # It changes while `train.minutes` is being timed.
         self._start = self._start or (step, time.monotonic())
-        self._bar.update(self._task, completed=step)
+        self._bar.update(self._task, completed=step, total=steps)
 
     def add(self, row: Row) -> None:
         now, step = time.monotonic(), row["step"]

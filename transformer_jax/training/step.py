@@ -18,7 +18,12 @@ from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
 from transformer_jax.training.config import TrainConfig
-from transformer_jax.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from transformer_jax.training.optimizer import (
+    OptimizerConfig,
+    Phases,
+    make_optimizer,
+    make_schedule,
+)
 from transformer_jax.utils.flax import nnx
 
 SCALE_PATIENCE = 500
@@ -121,7 +126,10 @@ class Trainer:
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.optimizer_config, self.steps, self.compute, self.blueprint.roles)
+        return self._optimizer_for(self.steps)
+
+    def _optimizer_for(self, length: int | Phases) -> optax.GradientTransformation:
+        return make_optimizer(self.optimizer_config, length, self.compute, self.blueprint.roles)
 
     @functools.cached_property
     def trained(self) -> list[str]:
@@ -175,7 +183,10 @@ class Trainer:
 
     @functools.cached_property
     def train_step(self) -> Any:
-        """The jitted `(state, batch) -> (state, metrics)`. It donates the state's memory."""
+        """The jitted `(state, batch) -> (state, metrics)`. It donates the state's memory.
+
+        A third argument, of `Phases`, takes the place of `self.steps` without a new compilation.
+        """
         return jax.jit(
             sharding.on_mesh(self.mesh, self._train_step),
             out_shardings=(self.shardings, sharding.sharding(self.mesh)),
@@ -183,7 +194,10 @@ class Trainer:
             compiler_options=self.compiler_options or None,
         )
 
-    def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+    def _train_step(
+        self, state: TrainState, batch: Batch, phases: Phases | None = None
+    ) -> tuple[TrainState, StepMetrics]:
+        length = phases or self.steps
         key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
         scale = state.loss_scale if self.scale_loss else 1.0
 
@@ -205,11 +219,11 @@ class Trainer:
         normaliser = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
         gradients = jax.tree.map(lambda x: x * normaliser, summed_gradients)
         norm = optax.tree.norm(gradients)
-        new, finite = self._update(state, gradients), jnp.isfinite(norm)
+        new, finite = self._update(state, gradients, length), jnp.isfinite(norm)
         if self.scale_loss:
             new = _rescaled(state, new, overflowed=~finite)
             finite = new.loss_scale > 2**-24
-        learning_rate = make_schedule(self.optimizer_config, self.steps)(state.step)
+        learning_rate = make_schedule(self.optimizer_config, length)(state.step)
         finite &= jnp.isfinite(loss.total)
         metrics = StepMetrics(
             loss.total,
@@ -222,9 +236,9 @@ class Trainer:
         )
         return new._replace(step=state.step + 1), metrics
 
-    def _update(self, state: TrainState, gradients: Weights) -> TrainState:
+    def _update(self, state: TrainState, gradients: Weights, length: int | Phases) -> TrainState:
         trained = self._trained(state.weights)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        updates, optimizer = self._optimizer_for(length).update(gradients, state.optimizer, trained)
         weights, ema = state.weights | optax.apply_updates(trained, updates), state.average
         if ema is not None:
             # The decay starts low, so that the EMA soon forgets the random initial weights.

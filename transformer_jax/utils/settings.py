@@ -1,18 +1,36 @@
 """The base of every config class."""
 
+import decimal
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 import pydantic
 
 from transformer_jax.errors import UserError, suggest
 
 Count = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
+LargeCount = Annotated[int, pydantic.Field(gt=0, lt=2**63)]
 Whole = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
+_SHORT_COUNT = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?)([kmbt]?)", re.I)
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
+
+
+def read_count(value: Any) -> Any:
+    """The integer that text such as `1e4`, `10k`, `30M` or `2.5B` stands for, or else the value."""
+    if isinstance(value, str) and (match := _SHORT_COUNT.fullmatch(value)):
+        count = decimal.Decimal(match[1]).scaleb(_POWERS[match[2].lower()])
+        if count == int(count):
+            return int(count)
+    return value
+
+
+def _takes(annotation: Any, kind: type) -> bool:
+    return annotation is kind or any(_takes(part, kind) for part in get_args(annotation))
 
 
 class Settings(pydantic.BaseModel):
@@ -34,6 +52,15 @@ class Settings(pydantic.BaseModel):
     # Without this mark pydantic builds nested sections through `__init__`, one by one, and an error
     # would lose the name of its section.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _short_counts(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        is_count = _takes(annotation, int) and not _takes(annotation, str)
+        return read_count(value) if is_count else value
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some settings changed."""

@@ -1,6 +1,7 @@
 """What a config would cost on a mesh, without allocating the model or reading data."""
 
 import collections
+import math
 import os
 import re
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformer_jax.runs.fitting import Fit, Fitter
 from transformer_jax.runs.planning import h100, roofline
 from transformer_jax.tasks.base import Batch, find_task
 from transformer_jax.training import memory
+from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.evaluation import padded_rows
 from transformer_jax.training.step import Trainer
 from transformer_jax.utils.storage import writing
@@ -80,11 +82,12 @@ def plan(
         raise UserError("--hlo needs --device h100, and the compiler of the extra `cuda`.")
     step = sketch(settings, target, count, compilable=compilable)
     fitter, fit, trainer, _ = step
-    tokens, steps = fitter.rows * fitter.work.tokens, settings.train.steps
+    tokens = fitter.rows * fitter.work.tokens
     figures = _by_formula(step)
     if compilable and (fit.fits or hlo):
         figures |= _by_compiler(step, hlo)
     seconds = figures["step_seconds"]
+    steps = _steps(settings.train, tokens, seconds)
     return {
         "parameters": trainer.blueprint.parameters,
         "vocabulary": fitter.work.outputs,
@@ -100,6 +103,7 @@ def plan(
         "advice": None if figures["fits"] else fitter.advice(),
         "capacity": fitter.capacity,
         "tokens_per_second": seconds and tokens / seconds,
+        "steps": steps,
         "tokens": steps and steps * tokens,
         "hours": steps and seconds and steps * seconds / 3600,
         "sharding": {
@@ -111,6 +115,13 @@ def plan(
             for name, x in trainer.blueprint.sharded_shapes(trainer.mesh).items()
         },
     }
+
+
+def _steps(train: TrainConfig, step_tokens: int, step_seconds: float | None) -> int | None:
+    """The run's length, where it follows without reading the data or timing a step."""
+    if train.minutes:
+        return math.ceil(60 * train.minutes / step_seconds) if step_seconds else None
+    return math.ceil(train.tokens / step_tokens) if train.tokens else train.steps
 
 
 def _devices(name: str | None, count: int | None) -> tuple[Device, int]:
