@@ -105,6 +105,13 @@ class Task(abc.ABC, Generic[Model]):
     """Whether the command line escapes line breaks, so that each result takes one line."""
     plot: ClassVar[PlotKind | None] = None
     """How `predict --plot` draws the results."""
+    higher_is_better: ClassVar[tuple[str, ...]] = ()
+    """Names of scores of `assess`, or of `Loss.metrics`. Each validation logs them, and
+    `train.select_by` can name them. `NAME/PART` is the score `NAME` on a part of the data."""
+    lower_is_better: ClassVar[tuple[str, ...]] = ()
+    """The same, for scores such as an error rate."""
+    keeps_outputs: ClassVar[bool] = False
+    """Whether `assess` returns every example's prediction, for the run to store and `analyse`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -204,6 +211,16 @@ class Task(abc.ABC, Generic[Model]):
         """
         return self.name, self.assets.tokenizer, self.setup.decode
 
+    @classmethod
+    def upgrade(
+        cls, setup: Setup, validation: Callable[[tuple[str, ...]], Iterable[Any]]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the facts and the changed settings of an older run, which stored no facts.
+
+        `validation(fields)` yields the run's validation records, if they are still at hand.
+        """
+        return {}, {}
+
     # Training and scoring
 
     @classmethod
@@ -253,6 +270,15 @@ class Task(abc.ABC, Generic[Model]):
     def samples(self, model: Model, mesh: Mesh, examples: Sequence[Any]) -> Samples:
         """Returns further outputs for a run's report, which `evaluate` need not compute."""
         return []
+
+    def analyse(self, outputs: Samples) -> dict[str, Samples]:
+        """Returns tables for a run's report, by title, from the outputs that the run keeps."""
+        return {}
+
+    @classmethod
+    def compare_outputs(cls, setup: Setup, runs: Mapping[str, Samples]) -> dict[str, Samples]:
+        """Returns tables for a comparison, by title, from the outputs that several runs keep."""
+        return {}
 
     def tokens(self, batch: Batch) -> Array:
         """Returns how many tokens, padding aside, the last stack reads. Throughput counts these."""

@@ -39,11 +39,20 @@ def add_sums(sums: Mapping[str, float], more: Mapping[str, Any]) -> dict[str, fl
 
 
 def task_columns(sums: Mapping[str, float], weight: float, prefix: str = "") -> Row:
-    """A task's summed metrics per unit of weight. JSON has no NaN, so one is left out."""
+    """A task's summed metrics per unit of weight. JSON has no NaN, so one is left out.
+
+    `NAME/PART` is a sum over a part of the data, and is divided by `weight/PART` if there is one.
+    """
     for name in sums:
         if name in TRAINER_COLUMNS or name.startswith("valid_"):
             raise UserError(f"The trainer logs {name} itself. Rename that entry of Loss.metrics.")
-    return {prefix + name: x / (weight or 1) for name, x in sums.items() if math.isfinite(x)}
+    row = {}
+    for name, total in sums.items():
+        metric, _, part = name.partition("/")
+        divisor = sums.get(f"weight/{part}", weight or 1)
+        if divisor and math.isfinite(total) and not (part and metric == "weight"):
+            row[prefix + name] = total / divisor
+    return row
 
 
 def _event(row: Row | None) -> bytes:
