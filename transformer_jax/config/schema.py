@@ -17,7 +17,6 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.catalog import refuse_ignored
-from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import MeshConfig, divisors
 from transformer_jax.tasks.base import Setup, find_task
 from transformer_jax.training.config import TrainConfig
@@ -41,6 +40,8 @@ RESETS = {
     "model.context": ("model.max_context", "model.train_length"),
 }
 """Setting a key resets these others, where they come from a preset or an earlier file."""
+DUMP_SETTINGS = 50
+"""A file with this many model settings is a dump of a whole config, and chooses none of them."""
 
 
 class Config(Setup):
@@ -129,8 +130,7 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
     if "model.context" not in merged:
         merged.setdefault("model.max_context", finetuning.MAX_CONTEXT)
     config = _build(merged)
-    # A file that lists every model setting is a dump of a config, and chooses none of them.
-    chosen = [x for x in by_user if _section(x, "model").keys() != ModelConfig.model_fields.keys()]
+    chosen = [x for x in by_user if len(_section(x, "model")) < DUMP_SETTINGS]
     refuse_ignored(find_task(config.task).body, config.model, _merge(chosen))
     return config
 

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from transformer_jax import sharding
 from transformer_jax.inference import programs
 from transformer_jax.inference.state import Method, State
+from transformer_jax.inference.transfer import Bundle
 from transformer_jax.models.text import Decodable, read_source
 
 
@@ -22,8 +23,8 @@ class Programs(NamedTuple):
     admit: Callable[..., State]
     deactivate: Callable[..., State]
     prefill: Callable[..., State]
-    advance: Callable[..., tuple[State, programs.Progress]]
-    verify: Callable[..., tuple[State, programs.Progress]]
+    advance: Callable[..., tuple[State, Bundle[programs.Progress]]]
+    verify: Callable[..., tuple[State, Bundle[programs.Progress]]]
 
 
 def compile_for(model: Decodable, mesh: Mesh, method: Method) -> tuple[list[Any], Programs]:
@@ -47,7 +48,8 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
     def encode(model: Decodable, source: jax.Array, mask: jax.Array) -> Any:
         return read_source(model, *(sharding.constrain(x, "batch") for x in (source, mask)))
 
-    def admit(state: State, prompts: programs.Prompts, sources: Any, rows: jax.Array) -> Any:
+    def admit(state: State, bundle: Bundle[tuple[programs.Prompts, Any]], sources: Any) -> Any:
+        prompts, rows = bundle.unpack()
         return _sharded(programs.admit(state, prompts, jax.tree.map(lambda x: x[rows], sources)))
 
     def deactivate(state: State, stopped: jax.Array) -> Any:
@@ -66,11 +68,11 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
 
 
 def _sharded(result: Any) -> Any:
-    """Slots are split over the devices, and keys by their heads. The progress is on every host."""
+    """Slots are split over the devices, and keys by their heads. Every host gets the progress."""
 
     def constrained(part: Any) -> Any:
         if isinstance(part, programs.Progress):
-            return jax.tree.map(sharding.constrain, part)
+            return jax.tree.map(sharding.constrain, Bundle.of(part))
         return sharding.constrain(part, "batch", *["heads"] * (part.ndim == 4))
 
     return jax.tree.map(

@@ -20,6 +20,7 @@ from transformer_jax.inference.guessing import Guesser
 from transformer_jax.inference.programs import Progress, Prompts, Shape
 from transformer_jax.inference.requests import Output, Request, Running, options_for
 from transformer_jax.inference.state import Method, State
+from transformer_jax.inference.transfer import Bundle
 from transformer_jax.models.text import Decodable, check_ids
 
 UNLIMITED = 2**30
@@ -47,9 +48,10 @@ class Engine:
     def submit(self, request: Request) -> None:
         config = request.config
         forced = config.forced_first_token or 0, config.forced_last_token or 0
-        check_ids(np.array([*request.prompt, *forced]), self.model.vocabulary)
-        if request.source is not None and request.source.ndim == 1:
-            check_ids(request.source, self.model.vocabulary)
+        is_text = request.source is not None and request.source.ndim == 1
+        ids = [*request.prompt, *forced, *(request.source.tolist() if is_text else ())]  # type: ignore[union-attr]
+        if min(ids) < 0 or max(ids) >= self.model.vocabulary:
+            check_ids(np.array(ids), self.model.vocabulary)
         if request.limit > 0:
             self._waiting.append(Running(request, self.model.config.context))
         else:
@@ -133,7 +135,7 @@ class Engine:
     def _start(self, group: dict[int, Running], cached: list[int], rows: int) -> None:
         assert self._shape is not None
         # The last member also fills the rows of padding, which no slot takes.
-        members, sources = list(group.values()), ((), None)
+        members = list(group.values())
         members += members[-1:] * (rows - len(members))
         requests = [running.request for running in members]
         sizes = [
@@ -148,9 +150,10 @@ class Engine:
             _padded(cached, rows),
             options_for([request.config for request in requests], starts, limits, pauses, numbers),
         )
+        sources, source_rows = (), None
         if self._shape.source:
-            sources = self._encoded(list(group.values()), rows)
-        self._state = self._programs.admit(self._state, prompts, *sources)
+            sources, source_rows = self._encoded(list(group.values()), rows)
+        self._state = self._programs.admit(self._state, Bundle.of((prompts, source_rows)), sources)
 
     def _encoded(self, group: list[Running], rows: int) -> tuple[Any, Any]:
         """An encoder's output that includes the group's, and the rows of it that they have.
@@ -193,36 +196,39 @@ class Engine:
         running = {i: x for i, x in enumerate(self._slots) if x}
         if any(x.request.on_token for x in running.values()) and self.method.beams == 1:
             max_steps = min(max_steps, DEFAULT.platform.streamed_steps)
-        if self.guesser and self._can_guess(list(running.values())):
+        if self.guesser and self._guessing_pays() and self._can_guess(list(running.values())):
             if guessed := self.guesser.guess(running):
                 guesses = np.zeros((len(self._slots), self.guesser.width), np.int32)
                 for slot, ids in guessed.items():
                     guesses[slot, : len(ids)] = ids
                 self._state, progress = self._programs.verify(self._arrays, self._state, guesses)
-                return Progress(*jax.device_get(progress))
+                return progress.on_host()
             max_steps = min(max_steps, self.guesser.steps_between_tries)
         min_active = self._sizer.wake_at(self._shape, len(running), len(self._waiting))
         limits = np.int32(max_steps), np.int32(min_active)
         self._state, progress = self._programs.advance(self._arrays, self._state, *limits)
-        return Progress(*jax.device_get(progress))
+        return progress.on_host()
 
     def _can_guess(self, running: list[Running]) -> bool:
         assert self._shape is not None and self.guesser is not None
         size = self._shape.size - self.guesser.width - 1
         fits = all(x.length <= size or x.pause_length <= self._shape.size for x in running)
-        pays = self.guesser.pays(len(self._slots), self._sizer.weight_bytes, running)
-        allowed = all(x.may_guess for x in running)
-        return allowed and fits and pays and self._state.cache.can_rewind
+        return fits and all(x.may_guess for x in running) and self._state.cache.can_rewind
+
+    def _guessing_pays(self) -> bool:
+        running, weight_bytes = filter(None, self._slots), self._sizer.weight_bytes
+        return bool(self.guesser and self.guesser.pays(len(self._slots), weight_bytes, running))
 
     def _collect(self, progress: Progress) -> list[Request]:
         self._sizer.count(int(progress.steps))
         active, lengths = progress.active.tolist(), progress.lengths.tolist()
         searches, done, stopped = self.method.beams > 1, [], []
+        may_guess = self._guessing_pays()  # A guess needs the tokens so far.
         for slot, running in enumerate(self._slots):
             if running is None:
                 continue
             running.length = lengths[slot]
-            if active[slot] and (searches or not (running.request.on_token or self.guesser)):
+            if active[slot] and (searches or not (running.request.on_token or may_guess)):
                 continue
             outputs = _new_tokens(progress, slot, len(running.tokens))
             before = running.output

@@ -1,6 +1,6 @@
 """Guesses of the next tokens, which the model checks all at once. They never change the output."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference.requests import Request, Running
@@ -26,9 +26,9 @@ class Guesser:
     def steps_between_tries(self) -> int:
         return 1 if self._copying else 4 * DEFAULT.platform.streamed_steps
 
-    def pays(self, slots: int, weight_bytes: int, running: Sequence[Running]) -> bool:
-        long_enough = any(x.request.limit >= MIN_REMAINING for x in running)
-        return slots == 1 and weight_bytes >= MIN_WEIGHT_BYTES and long_enough
+    def pays(self, slots: int, weight_bytes: int, running: Iterable[Running]) -> bool:
+        is_bound_by_memory = slots == 1 and weight_bytes >= MIN_WEIGHT_BYTES
+        return is_bound_by_memory and any(x.request.limit >= MIN_REMAINING for x in running)
 
     def guess(self, running: Mapping[int, Running]) -> dict[int, list[int]]:
         guesses = {slot: ids for slot, x in running.items() if (ids := self._continuation(x))}
@@ -60,7 +60,7 @@ class DraftGuesser(Guesser):
         super().__init__()
         self._generate = generate
 
-    def pays(self, slots: int, weight_bytes: int, running: Sequence[Running]) -> bool:
+    def pays(self, slots: int, weight_bytes: int, running: Iterable[Running]) -> bool:
         return slots * (self.width + 1) <= 2 * DEFAULT.platform.free_rows
 
     def guess(self, running: Mapping[int, Running]) -> dict[int, list[int]]:

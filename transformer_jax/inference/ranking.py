@@ -34,10 +34,10 @@ def best_tokens(
     slots, beams, vocabulary = scores.shape
     size = _block_size(vocabulary, round((beams * vocabulary / count) ** 0.5))
     padded = jnp.pad(scores, ((0, 0), (0, 0), (0, -vocabulary % size)), constant_values=-jnp.inf)
-    blocks = padded.reshape(slots, beams, -1, size)
-    maxima = (blocks.max(axis=3) + shifts[..., None]).reshape(slots, -1)
+    blocks, per_beam = padded.reshape(-1, size), padded.shape[2] // size
+    maxima = (blocks.max(axis=1).reshape(slots, beams, -1) + shifts[..., None]).reshape(slots, -1)
     _, chosen = top_k(maxima, min(count, maxima.shape[1]))
-    parents, numbers = jnp.divmod(chosen, blocks.shape[2])
+    parents, numbers = jnp.divmod(chosen, per_beam)
     candidates = take(blocks.reshape(slots, -1, size), chosen) + take(shifts, parents)[..., None]
     best, within = top_k(candidates.reshape(slots, -1), count)
     parents, numbers = take((parents, numbers), within // size)

@@ -80,6 +80,7 @@ class Running:
         self.request, self.context = request, context
         self.tokens = list(request.prompt)
         self.logprobs: list[float] = []
+        self.source_length = 0 if request.source is None else len(request.source)
         self.max_length = len(request.prompt) + request.limit
         self.length = len(self.tokens)
         """On the device. Under beam search the host does not follow the tokens."""

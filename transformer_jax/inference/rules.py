@@ -29,7 +29,8 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, logits: Logits, sequences: Sequences, options: Options, method: Method) -> "Rules":
-        length, normalisers = sequences.lengths[:, 0], jax.nn.logsumexp(logits, axis=2)
+        length, rows = sequences.lengths[:, 0], logits.reshape(-1, logits.shape[2])
+        normalisers = jax.nn.logsumexp(rows, axis=1).reshape(logits.shape[:2])
         first = length == options.start
         last = (length == options.max_length - 1) & (options.forced_last_token >= 0)
         forced = jnp.where(first, options.forced_first_token, -1)
@@ -53,6 +54,11 @@ class Rules(NamedTuple):
         logits = _set(logits, jnp.concatenate(banned, axis=2), lowest)
         return cls(logits, normalisers, forced, forced_logits, options.repetition_penalty, history)
 
+    @property
+    def is_usual(self) -> Bool[Array, ""]:
+        """Whether the bans, which `logits` has already, are the only rules in this step."""
+        return jnp.all((self.penalty == 1) & (self.forced < 0))
+
     def apply(self, choose: Callable[[Logits, Array], T], *, normalised: bool) -> T:
         """Calls `choose(scores, shifts)`. A token's score is its own plus its beam's shift.
 
@@ -69,8 +75,7 @@ class Rules(NamedTuple):
             scores = jnp.where(forced >= 0, only_forced, jnp.where(seen, lowered, scores))
             return choose(scores, jnp.zeros_like(shifts))
 
-        is_usual = jnp.all((self.penalty == 1) & (self.forced < 0))
-        return jax.lax.cond(is_usual, lambda: choose(self.logits, shifts), in_full)  # type: ignore[no-any-return]
+        return jax.lax.cond(self.is_usual, lambda: choose(self.logits, shifts), in_full)  # type: ignore[no-any-return]
 
     def logprobs(self, beams: Int[Array, "slots n"], tokens: Int[Array, "slots n"]) -> Array:
         """The model's own log-probabilities of tokens that the rules allow."""

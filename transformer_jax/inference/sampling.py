@@ -50,8 +50,11 @@ def _append(
     options, length = state.options, state.sequences.lengths[:, 0]
     keys = jax.vmap(fold)(options.key, length)
     rules = Rules.of(logits, state.sequences, options, method)
-    allowed = rules.apply(lambda scores, _: scores[:, 0], normalised=False)
-    chosen = choose(allowed, keys, options)[:, None]
+    chosen = jax.lax.cond(
+        rules.is_usual & jnp.all(options.temperature == 0),
+        lambda: _argmax(rules.logits[:, 0]),
+        lambda: choose(rules.apply(lambda x, _: x[:, 0], normalised=False), keys, options),
+    )[:, None]
     sequences = state.sequences.appended(chosen, rules.logprobs(0 * chosen, chosen), takes)
     ends = takes & (is_end(chosen[:, 0], method) | (length + 1 >= options.pause_length))
     return state._replace(sequences=sequences, active=state.active & ~ends)

@@ -91,5 +91,6 @@ def active_session() -> Session | None:
 def run_requests(model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> None:
     """Fills in each request's outputs. Their configs may differ only in what `Options` holds."""
     if requests:
-        by_length = sorted(requests, key=lambda x: len(x.prompt if x.source is None else x.source))
+        # The longest sources go first, so that few slots stand empty while the last ones finish.
+        by_length = sorted(requests, key=lambda x: len(x.prompt) if x.source is None else -len(x.source))
         (active_session() or Session()).run(model, mesh, by_length)

@@ -18,11 +18,12 @@ USUAL_OUTPUT = 256
 WASTE_LIMIT = 2e10
 """A shape shrinks once it has cost this many bytes of work for nothing, which is about as long as
 a CPU takes to compile a smaller one."""
+SHRINK_FROM = 2
+"""With this many waiting sources for each slot, a smaller shape is worth compiling at once."""
 
 
 def holds(shape: Shape, running: Running) -> bool:
-    source = running.request.source
-    return running.length < shape.size and (source is None or len(source) <= shape.source[0])
+    return running.length < shape.size and running.source_length <= sum(shape.source[:1])
 
 
 def refill_size(shape: Shape, waiting: int) -> int:
@@ -59,6 +60,8 @@ class Sizer:
             self._waste = self._waste_a_step = 0
             return needed
         if needed.size > current.size or needed.source > current.source:
+            return needed
+        if needed.source and len(waiting) >= SHRINK_FROM * current.slots:
             return needed
         fitting = self._platform.cache_bytes // self._cache_bytes(current) * self._devices
         if needed.slots > max(current.slots, fitting):
@@ -102,8 +105,10 @@ class Sizer:
         )
 
     def _needed(self, members: Sequence[Running], requests: int) -> Shape:
-        source = max(map(self._source_shape, members))
-        shape = Shape(0, _tier(max(map(self._expected_length, members))), source)
+        source = self._source_shape(max(members, key=lambda x: x.source_length))
+        # A translation is seldom longer than the tier above its source's.
+        usual = min(_tier(source[0] + 1) - 1, USUAL_OUTPUT) if source else USUAL_OUTPUT
+        shape = Shape(0, _tier(max(_expected_length(x, usual) for x in members)), source)
         fitting = self._platform.cache_bytes // self._cache_bytes(shape)
         most = max(min(self._platform.decode_rows // self._beams, fitting), 1)
         most = 1 << (most.bit_length() - 1)
@@ -119,15 +124,6 @@ class Sizer:
         length = _tier(len(source)) if len(source) > 32 else power_of_two(len(source), 16)
         return (min(length, max(self._config.context, len(source))),)
 
-    def _expected_length(self, running: Running) -> int:
-        """A translation is seldom longer than the tier above its source's."""
-        source = self._source_shape(running)
-        usual = min(_tier(source[0] + 1) - 1, USUAL_OUTPUT) if source else USUAL_OUTPUT
-        expected = len(running.request.prompt) + usual
-        while expected <= running.length:
-            expected *= 2
-        return min(expected, running.pause_length)
-
     def _cache_bytes(self, shape: Shape) -> int:
         """Of one slot."""
         config = self._config
@@ -139,6 +135,13 @@ class Sizer:
         rows = shape.slots * self._beams / self._devices
         passes = max(rows / self._platform.free_rows, 1)
         return passes * self.weight_bytes + shape.slots * self._cache_bytes(shape)
+
+
+def _expected_length(running: Running, usual_output: int) -> int:
+    expected = len(running.request.prompt) + usual_output
+    while expected <= running.length:
+        expected *= 2
+    return min(expected, running.pause_length)
 
 
 def _tier(length: int) -> int:
