@@ -32,8 +32,11 @@ Source = str | os.PathLike[str]
 SPLITS = ("data.train", "data.valid", "data.test")
 MODELS = ("data.tokenizer", "model.pretrained")
 PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
-ALTERNATIVES = (("train.steps", "train.epochs"), ("train.batch_size", "train.batch_tokens"))
-"""Of each pair, setting one unsets the other."""
+ALTERNATIVES = (
+    ("train.steps", "train.epochs", "train.tokens", "train.minutes"),
+    ("train.batch_size", "train.batch_tokens"),
+)
+"""Of each group, setting one unsets the others."""
 RESETS = {
     "data.train": ("data.valid", "data.test"),
     "model.layers": ("model.decoder_layers",),

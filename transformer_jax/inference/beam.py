@@ -19,7 +19,9 @@ def step(model: Decodable, method: Method, state: State) -> State:
     # With this many candidates, `beams` of them go on even if every beam could also end.
     count = beams * min(1 + len(method.end_tokens), model.vocabulary)
     totals, parents, tokens = rules.apply(
-        lambda scores, shifts: best_tokens(scores, shifts + old.totals, count), normalised=True
+        lambda scores, shifts: best_tokens(scores, shifts + old.totals, count),
+        normalised=True,
+        renormalize=method.renormalize,
     )
     logprobs = rules.logprobs(parents, tokens)
 

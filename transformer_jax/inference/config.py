@@ -24,6 +24,8 @@ class DecodeConfig(Settings):
     early_stopping: bool | Literal["never"] = "never"
     """`never` searches until no beam can win. `true` stops once `beams` sequences have ended, and
     `false` once no beam would join those at its present length."""
+    renormalize: bool = False
+    """Beam search shares the probability of banned tokens among the others, as OPUS-MT asks."""
     temperature: NonNegative = 0.0
     """0 is greedy."""
     top_k: Whole | None = None
@@ -61,7 +63,9 @@ class DecodeConfig(Settings):
     language: str | None = None
     """Of speech, as a code such as `en`. By default it is detected."""
     threshold: Share = 0.5
-    """The least score of a detected object."""
+    """The least score of a detected object, or of each of a text's several labels."""
+    allow_no_answer: bool | None = None
+    """A question may get an empty answer. By default, if the training or test data has such."""
     chat: bool = False
     """Puts a prompt into the model's chat template, as the user's turn."""
     by_sentence: bool | None = None

@@ -59,12 +59,18 @@ class Rules(NamedTuple):
         """Whether the bans, which `logits` has already, are the only rules in this step."""
         return jnp.all((self.penalty == 1) & (self.forced < 0))
 
-    def apply(self, choose: Callable[[Logits, Array], T], *, normalised: bool) -> T:
+    def apply(
+        self, choose: Callable[[Logits, Array], T], *, normalised: bool, renormalize: bool = False
+    ) -> T:
         """Calls `choose(scores, shifts)`. A token's score is its own plus its beam's shift.
 
         As in transformers, the penalty is on logits, or if `normalised`, on log-probabilities.
+        With `renormalize`, the scores that the rules leave are log-probabilities again.
         """
         shifts = -self.normalisers * normalised
+
+        def finish(scores: Logits, shifts: Array) -> T:
+            return choose(scores, -jax.nn.logsumexp(scores, axis=2) if renormalize else shifts)
 
         def in_full() -> T:
             scores, penalty = self.logits + shifts[..., None], self.penalty[:, None, None]
@@ -73,9 +79,9 @@ class Rules(NamedTuple):
             forced = self.forced[:, None, None]
             only_forced = jnp.where(jnp.arange(scores.shape[2]) == forced, 0.0, -jnp.inf)
             scores = jnp.where(forced >= 0, only_forced, jnp.where(seen, lowered, scores))
-            return choose(scores, jnp.zeros_like(shifts))
+            return finish(scores, jnp.zeros_like(shifts))
 
-        return jax.lax.cond(self.is_usual, lambda: choose(self.logits, shifts), in_full)  # type: ignore[no-any-return]
+        return jax.lax.cond(self.is_usual, lambda: finish(self.logits, shifts), in_full)  # type: ignore[no-any-return]
 
     def logprobs(self, beams: Int[Array, "slots n"], tokens: Int[Array, "slots n"]) -> Array:
         """The model's own log-probabilities of tokens that the rules allow."""

@@ -19,6 +19,7 @@ class Method(NamedTuple):
     end_tokens: tuple[int, ...]
     banned_tokens: tuple[int, ...]
     banned_first_tokens: tuple[int, ...]
+    renormalize: bool
 
     @classmethod
     def of(cls, config: DecodeConfig) -> Self:
@@ -31,6 +32,7 @@ class Method(NamedTuple):
             config.end_tokens or (),
             config.banned_tokens or (),
             config.banned_first_tokens or (),
+            searches and config.renormalize,
         )
 
 
