@@ -92,5 +92,7 @@ def run_requests(model: Decodable, mesh: Mesh, requests: Sequence[Request]) -> N
     """Fills in each request's outputs. Their configs may differ only in what `Options` holds."""
     if requests:
         # The longest sources go first, so that few slots stand empty while the last ones finish.
-        by_length = sorted(requests, key=lambda x: len(x.prompt) if x.source is None else -len(x.source))
+        by_length = sorted(
+            requests, key=lambda x: len(x.prompt) if x.source is None else -len(x.source)
+        )
         (active_session() or Session()).run(model, mesh, by_length)

@@ -77,6 +77,7 @@ class Windows(Sequence[Window]):
 class Forecasting(Task[Forecaster]):
     name = "forecasting"
     body = "series encoder"
+    lower_is_better = ("mse", "mae")
     reads_text = one_line = False
     takes_files = splits_itself = True
     plot = "forecast"

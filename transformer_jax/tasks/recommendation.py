@@ -57,6 +57,7 @@ class Recommendation(Task[LanguageModel]):
     body = "item decoder"
     reads_text, splits_itself = False, True
     plot = "ranking"
+    higher_is_better = (f"ndcg_{TOP}", f"hit_rate_{TOP}")
 
     @classmethod
     def prepare(

@@ -10,6 +10,8 @@ PACKAGES = {
     "audio": "soundfile jiwer",
     "summarisation": "rouge-score",
     "serve": "fastapi uvicorn",
+    "wandb": "wandb",
+    "mlflow": "mlflow-skinny",
 }
 
 

@@ -60,6 +60,7 @@ class SpeechRecognition(FileTask[SpeechToText]):
     aliases = ("automatic-speech-recognition",)
     body = "speech encoder-decoder"
     weighs = "tokens"
+    lower_is_better = ("wer", "cer")
     suffixes = sound.SUFFIXES
 
     @classmethod

@@ -49,6 +49,7 @@ class Detection(FileTask[Detr]):
     name = "detection"
     aliases = ("object-detection",)
     body = "detector"
+    higher_is_better = ("map", "map_50")
     reads_text = False
     suffixes = pictures.SUFFIXES
     plot = "boxes"

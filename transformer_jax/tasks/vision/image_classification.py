@@ -42,6 +42,7 @@ Classifier = VisionTransformer | Swin
 class ImageClassification(FileTask[Classifier]):
     name = "image-classification"
     body = "picture encoder"
+    higher_is_better = ("accuracy", "f1", "matthews")
     reads_text = False
     suffixes = pictures.SUFFIXES
     plot = "pictures"
