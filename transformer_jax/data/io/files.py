@@ -26,8 +26,9 @@ MAX_LINE = 2**28
 HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|Thumbs\.db|desktop\.ini", re.DOTALL)
 """Names that systems and editors leave in a folder."""
 RUN_FILES = re.compile(
-    r"(config\.yaml|(run|task|lease|scores|tokenizer(_config)?)\.json|(metrics|held-out)\.jsonl"
-    r"|report\.html|chat_template\.jinja)(\.\w+\.partial)?|(checkpoints|tensorboard)/.*"
+    r"(config\.yaml|(run|task|lease|scores|tokenizer(_config)?)\.json|metrics\.jsonl"
+    r"|held-out(\.[\w-]+)?\.jsonl|report\.html|chat_template\.jinja)(\.\w+\.partial)?"
+    r"|(checkpoints|tensorboard)/.*"
 )
 """What a run writes into its folder."""
 

@@ -60,8 +60,8 @@ def data_files(spec: str, config: DataConfig) -> list[File]:
 def _without_held_out(groups: list[list[File]], config: DataConfig) -> list[list[File]]:
     """The groups of training files, less those of the other splits and of the token cache."""
     training = config.training_path
-    for setting, spec in (("data.valid", config.valid), ("data.test", config.test)):
-        if spec and spec != config.train and is_path(spec):
+    for setting, spec in config.scored_files():
+        if spec != config.train and is_path(spec):
             held_out = set()
             with contextlib.suppress(UserError):  # Reading that split reports its own faults.
                 # An address is one file, so it need not be downloaded to tell that it is another.
