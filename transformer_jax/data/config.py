@@ -16,6 +16,11 @@ MAIN = "main"
 _OWN_SETTING = re.compile(r"\bdata\.(?=(train|valid|test|holdout|columns|encoding|prefix)\b)")
 
 
+def general_key(key: str) -> str:
+    """A setting's name without its corpus: `data.train` for `data.corpora.news.train`."""
+    return re.sub(r"^data\.corpora\.[^.]+\.", "data.", key)
+
+
 def _joined(value: object) -> object:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
