@@ -93,7 +93,6 @@ class Engine:
             self._state = self._programs.resized(self._arrays, shape, self._state, index)
         else:
             self._state = self._programs.empty_state(self._arrays, shape)
-        self._read_ahead = {}
         spare, self._shape = shape.slots - len(kept), shape
         self._slots = [self._slots[i] for i in kept] + [None] * spare
         self._cached = [self._cached[i][: shape.size] for i in kept] + [[]] * spare
@@ -161,14 +160,13 @@ class Engine:
         The encoder also reads the requests that are next in line, since larger batches are faster.
         """
         assert self._shape is not None
-        shape = self._shape
         if not all(running in self._read_ahead for running in group):
-            count = self._sizer.encoded_at_once(shape)
+            width, count = self._sizer.encoder_batch(self._shape, group)
             following = itertools.islice(self._waiting, count - len(group))
-            members = [*group, *(x for x in following if shapes.holds(shape, x))]
+            members = [*group, *(x for x in following if x.source_length <= width[0])]
             inputs: list[Any] = [running.request.source for running in members]
-            mask = np.arange(shape.source[0]) < _padded(list(map(len, inputs)), count)[:, None]
-            table = _table(inputs, count, shape.source)
+            mask = np.arange(width[0]) < _padded(list(map(len, inputs)), count)[:, None]
+            table = _table(inputs, count, width)
             self._sources = self._programs.read_source(self._arrays, table, mask)
             self._read_ahead = {running: row for row, running in enumerate(members)}
         return self._sources, _padded([self._read_ahead.pop(running) for running in group], rows)

@@ -71,12 +71,16 @@ def resized(model: Decodable, method: Method, shape: Shape, state: State, kept: 
     """The state in another shape. `kept` has the old slot of each new one, or one out of range."""
 
     def fitted(x: Array, like: Any) -> Array:
-        x = x.at[kept].get(mode="fill", fill_value=x.dtype.type(0))
-        widths = [(0, new - old, 0) for new, old in zip(like.shape, x.shape, strict=True)]
-        return jax.lax.pad(x, x.dtype.type(0), widths)
+        return _padded_or_cut(x.at[kept].get(mode="fill", fill_value=x.dtype.type(0)), like)
 
     shapes = jax.eval_shape(lambda: empty_state(model, method, shape))
     return jax.tree.map(fitted, state, shapes)  # type: ignore[no-any-return]
+
+
+def _padded_or_cut(x: Array, like: Any) -> Array:
+    """x with the sizes of `like`, in all axes but the first."""
+    widths = [(0, new - old, 0) for new, old in zip(like.shape, x.shape, strict=True)]
+    return jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0), *widths[1:]])
 
 
 def admit(state: State, prompts: Prompts, sources: tuple[Source, ...] = ()) -> State:
@@ -99,7 +103,7 @@ def admit(state: State, prompts: Prompts, sources: tuple[Source, ...] = ()) -> S
             for layer in cache.layers
         ],
         lengths=put(cache.lengths, prompts.cached),
-        sources=jax.tree.map(put, cache.sources, sources),
+        sources=jax.tree.map(lambda x, new: put(x, _padded_or_cut(new, x)), cache.sources, sources),
     )
     return State(
         jax.tree.map(put, state.options, prompts.options),

@@ -76,10 +76,14 @@ class Sizer:
         """Requests start in groups, so that an encoder reads several at a time."""
         return max(shape.slots // 8, self._devices) if shape.source else shape.slots
 
-    def encoded_at_once(self, shape: Shape) -> int:
-        rows = self._platform.inference_tokens // 2 // shape.source[0] * self._devices
-        group = self.admitted_at_once(shape)
-        return max(min(rows, shape.slots) // group, 1) * group
+    def encoder_batch(self, shape: Shape, group: Sequence[Running]) -> tuple[tuple[int, ...], int]:
+        """The shape of one input of the encoder, and how many it reads, to start a group."""
+        length, *features = shape.source
+        if not features and shape.slots > self._devices:
+            length = min(_tier(max(x.source_length for x in group)), length)
+        rows = self._platform.inference_tokens // 2 // length * self._devices
+        size = self.admitted_at_once(shape)
+        return (length, *features), max(min(rows, shape.slots) // size, 1) * size
 
     def wake_at(self, shape: Shape, running: int, waiting: int) -> int:
         """The number of active slots at which the host has something to do."""
