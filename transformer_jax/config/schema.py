@@ -1,5 +1,6 @@
 """A whole run's settings: a preset or YAML file, under the user's dotted overrides."""
 
+import fnmatch
 import functools
 import io
 import math
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from transformer_jax.config import finetuning, presets
+from transformer_jax.data.config import CorpusConfig, general_key
 from transformer_jax.data.io import hub
 from transformer_jax.data.io.files import split_paths
 from transformer_jax.errors import UserError, suggest
@@ -30,6 +32,7 @@ Overrides = Mapping[str, Any]
 Source = str | os.PathLike[str]
 
 SPLITS = ("data.train", "data.valid", "data.test")
+CORPORA = "data.corpora"
 MODELS = ("data.tokenizer", "model.pretrained")
 PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
 ALTERNATIVES = (
@@ -39,6 +42,7 @@ ALTERNATIVES = (
 """Of each group, setting one unsets the others."""
 RESETS = {
     "data.train": ("data.valid", "data.test"),
+    "data.test": ("data.corpora.*.test",),
     "model.layers": ("model.decoder_layers",),
     "model.context": ("model.max_context", "model.train_length"),
 }
@@ -172,11 +176,15 @@ def _merge(layers: Iterable[Overrides]) -> dict[str, Any]:
 
 
 def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
-    names, changes = Config.names(), flatten(above)
-    sections = {name.partition(".")[0] for name in names if "." in name}
+    changes = {_with_split(key): value for key, value in flatten(above).items()}
+    corpora = {key.split(".")[2] for key in changes if key.startswith(f"{CORPORA}.")}
+    names = [name for name in Config.names() if name != CORPORA]
+    names += [f"{CORPORA}.{c}.{key}" for c in corpora or ["NAME"] for key in CorpusConfig.names()]
+    sections = {name.partition(".")[0] for name in names if "." in name} | {CORPORA}
     merged = dict(below)
     for key in changes.keys() & RESETS.keys():
-        merged = {name: value for name, value in merged.items() if name not in RESETS[key]}
+        reset = {name for pattern in RESETS[key] for name in fnmatch.filter(merged, pattern)}
+        merged = {name: value for name, value in merged.items() if name not in reset}
     for key, value in changes.items():
         if key in sections and value is None:  # a heading with nothing under it
             continue
@@ -185,11 +193,17 @@ def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
         for pair in ALTERNATIVES:
             if key in pair and value is not None:
                 merged |= dict.fromkeys(pair)
-        merged[key] = _absolute(key, value) if key in PATH_SETTINGS and value else value
+        is_path = general_key(key) in PATH_SETTINGS
+        merged[key] = _absolute(general_key(key), value) if is_path and value else value
     if options := _section(changes, "decode"):
         decode = DecodeConfig(**_section(below, "decode")).updated(**options)
         merged |= flatten(decode.model_dump(), "decode.")
     return merged
+
+
+def _with_split(key: str) -> str:
+    """`data.corpora.NAME` is short for `data.corpora.NAME.train`."""
+    return f"{key}.train" if key.rpartition(".")[0] == CORPORA else key
 
 
 def _candidates(key: str, names: list[str]) -> list[str]:
@@ -218,7 +232,10 @@ def _section(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _build(flat: Mapping[str, Any]) -> Config:
-    sections = {key.partition(".")[0] for key in flat if "." in key}
-    plain: dict[str, Any] = {key: value for key, value in flat.items() if "." not in key}
-    plain |= {name: _section(flat, name) for name in sections}
-    return Config(**plain)
+    return Config(**_nested(flat))
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    sections = dict.fromkeys(key.partition(".")[0] for key in flat if "." in key)
+    plain = {key: value for key, value in flat.items() if "." not in key}
+    return plain | {name: _nested(_section(flat, name)) for name in sections}

@@ -61,7 +61,9 @@ class DecodeConfig(Settings):
     token_logprobs: bool = False
     """Also gives each token with its log-probability."""
     language: str | None = None
-    """Of speech, as a code such as `en`. By default it is detected."""
+    """The language to translate into. For speech, a code such as `en`, by default detected."""
+    source_language: str | None = None
+    """The language to translate from, for the models that are told it: M2M-100 and NLLB."""
     threshold: Share = 0.5
     """The least score of a detected object, or of each of a text's several labels."""
     allow_no_answer: bool | None = None

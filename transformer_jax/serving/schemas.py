@@ -96,6 +96,7 @@ class PredictOptions(Sampling):
     token_logprobs: bool | None = None
     target_prefix: str | None = None
     language: Annotated[str, Field(max_length=64)] | None = None
+    source_language: Annotated[str, Field(max_length=64)] | None = None
     threshold: Share | None = None
     chat: bool | None = None
     by_sentence: bool | None = None
