@@ -20,9 +20,11 @@ SMALL = {"layers": 1, "width": 8, "heads": 2, "context": 8, "dropout": 0.1, "lor
 PICTURE = {"image_size": 8, "patch_size": 2, "window": 2}
 LEARNED = {"positions": "learned", "token_types": 2, "tie_embeddings": False, "norm": "layer"}
 SPARSE = {"layers": 2, "attention": "longformer,compressed", "attention_bias": True}
+YARN = {"yarn_context": 4, "attention": "window", "positions": "rotary+sinusoidal", "qk_norm": True}
 SKIPS = {"embedding_skip": True, "value_embeddings": 1}
 MODELS = {
     "language": (tj.LanguageModel, SPARSE | SKIPS | {"output_bias": True}, [11], [IDS]),
+    "yarn": (tj.LanguageModel, YARN | {"norm_place": "both"}, [11], [IDS]),
     "translator": (tj.EncoderDecoder, {"positions": "relative"}, [11], [IDS, IDS]),
     "gru": (tj.RecurrentEncoderDecoder, {"recurrent": "gru", "lora_rank": 0}, [11], [IDS, IDS]),
     "words": (tj.TextEncoder, LEARNED | {"contact_head": True}, [11, "words"], [IDS]),
@@ -37,14 +39,18 @@ OTHER_VALUES = {
     **{"alignment": "dot", "attention": "linear", "positions": "alibi", "activation": "silu"},
     **{"norm": "layer", "norm_place": "post", "pooler": "relu", "pooling": "first"},
     **{"rotary_band": (2, 8), "rotary_rates": (1, 0.5), "resnet": (2, 1, 1, 1), "stages": (1,)},
-    **{"recurrent": "lstm", "attention_dropout": 0.5},
+    **{"recurrent": "lstm", "attention_dropout": 0.5, "feed_forward_layer": "Other"},
+    **{"sinusoids": "halves", "backbone": "decoder", "classifier_pooling": "mean"},
+    **{"yarn_turns": (4, 2), "value_embeddings": 1},
 }
 READ_OUTSIDE_MODELS = {
     *("pretrained", "family", "vocabulary", "context", "max_context", "train_length"),
     *("stages", "recurrent", "image_size", "pooling", "unit_embeddings"),
 }
-READ_BY_OTHER_HEADS = {"words": {"pooler"}, "classes": {"tie_embeddings"}}
+READ_BY_OTHER_HEADS = {"words": {"pooler", "classifier_pooling"}, "classes": {"tie_embeddings"}}
 """What an encoder with each head leaves to the other."""
+REFUSED = {"yarn": {"rotary_band", "rotary_rates"}}
+"""What only the config's own checks read."""
 
 
 def config_of(name):
@@ -77,7 +83,7 @@ def traced(name):
 def test_a_model_reads_the_settings_that_it_declares(name):
     used = MODELS[name][0].settings(config_of(name))
     unread = (used.architecture | used.options) - traced(name)[2]
-    assert unread - READ_OUTSIDE_MODELS == READ_BY_OTHER_HEADS.get(name, set())
+    assert unread - READ_OUTSIDE_MODELS == (READ_BY_OTHER_HEADS | REFUSED).get(name, set())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -89,6 +95,7 @@ def test_the_settings_that_a_model_does_not_declare_change_nothing(name):
     used = MODELS[name][0].settings(config)
     changes = {key: other(key, value) for key, value in config if key not in used}
     changes.pop("recurrent", None)  # A stack refuses it.
+    changes.pop("yarn_context", None)  # It cannot stand beside rotary_band.
     assert trace(name, config.model_copy(update=changes))[1] == traced(name)[1]
 
 

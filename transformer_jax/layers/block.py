@@ -45,7 +45,9 @@ class BlockOutput(NamedTuple):
 class Block(nnx.Module):
     """A mixer, cross-attention if there is any, and a feed-forward layer, each on a residual.
 
-    The feed-forward layer returns its output, or that and a dictionary of auxiliary losses.
+    Each has a norm before it, or without `pre_norm`, after its residual sum. `output_norms` adds
+    one on its output, before that sum. The feed-forward layer returns its output, or that and a
+    dictionary of auxiliary losses.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Block(nnx.Module):
         norm: Callable[[], RMSNorm],
         cross_attention: MultiHeadAttention | None = None,
         pre_norm: bool = True,
+        output_norms: bool = False,
         residual: bool = True,
         dropout: float = 0.0,
         embedding_skip: bool = False,
@@ -66,6 +69,10 @@ class Block(nnx.Module):
         self.cross_attention = cross_attention
         self.cross_attention_norm = None if cross_attention is None else norm()
         self.feed_forward, self.feed_forward_norm = feed_forward, norm()
+        self.mixer_output_norm = norm() if output_norms else None
+        crosses = cross_attention is not None
+        self.cross_attention_output_norm = norm() if output_norms and crosses else None
+        self.feed_forward_output_norm = norm() if output_norms else None
         self.pre_norm, self.residual = pre_norm, residual
         self.dropout, self.remat_feed_forward = dropout, remat_feed_forward
 
@@ -85,18 +92,21 @@ class Block(nnx.Module):
             x = in_float32(lambda own, first, shares: shares[0] * own + shares[1] * first, *mixed)
 
         y, kv_cache = self.mixer.mix(self._enter(x, self.mixer_norm), layout, kv_cache, keys[0])
-        x = self._leave(x, y, self.mixer_norm, keys[1])
+        x = self._leave(x, y, self.mixer_norm, self.mixer_output_norm, keys[1])
 
         if self.cross_attention is not None and self.cross_attention_norm is not None:
             assert source is not None, "a block with cross-attention needs an encoder's output"
             across = Layout(source[1], position_vectors=layout.position_vectors)
             y = self._enter(x, self.cross_attention_norm)
             y, _ = self.cross_attention.mix(y, across, None, keys[2], source[0])
-            x = self._leave(x, y, self.cross_attention_norm, keys[3])
+            x = self._leave(
+                x, y, self.cross_attention_norm, self.cross_attention_output_norm, keys[3]
+            )
 
         x = gather_positions(x, output_positions)
         y, losses = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
-        return BlockOutput(self._leave(x, y, self.feed_forward_norm, keys[4]), kv_cache, losses)
+        x = self._leave(x, y, self.feed_forward_norm, self.feed_forward_output_norm, keys[4])
+        return BlockOutput(x, kv_cache, losses)
 
     def __call__(
         self,
@@ -122,7 +132,9 @@ class Block(nnx.Module):
     def _enter(self, x: Vectors, norm: RMSNorm) -> Vectors:
         return norm(x) if self.pre_norm else x
 
-    def _leave(self, x: Vectors, y: Vectors, norm: RMSNorm, key: Key) -> Vectors:
-        y = dropout(y, self.dropout, key)
+    def _leave(
+        self, x: Vectors, y: Vectors, norm: RMSNorm, output_norm: RMSNorm | None, key: Key
+    ) -> Vectors:
+        y = dropout(y if output_norm is None else output_norm(y), self.dropout, key)
         x = constrain(x + y if self.residual else y.astype(x.dtype), "batch")
         return x if self.pre_norm else norm(x)

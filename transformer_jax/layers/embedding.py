@@ -6,16 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import project, uniform, weight
 from transformer_jax.layers.parameters import Role
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
-
-
-def soft_cap(x: Array, cap: float | None) -> Array:
-    """cap tanh(x / cap), which leaves small values nearly as they are. None caps nothing."""
-    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 class OutputLayer(NamedTuple):

@@ -32,14 +32,16 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(RMSNorm):
-    """RMSNorm of the centred input, plus a learned bias."""
+    """RMSNorm of the centred input, plus a learned bias unless `bias` is False."""
 
-    def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
+    def __init__(
+        self, width: int, epsilon: float = 1e-5, *, bias: bool = True, keep_dtype: bool = False
+    ) -> None:
         super().__init__(width, epsilon, keep_dtype=keep_dtype)
-        self.bias = weight(jnp.zeros(width), (None,))
+        self.bias = weight(jnp.zeros(width), (None,)) if bias else None
 
     def __call__(self, x: Vectors) -> Vectors:
-        return self._normalise(x, self.bias[...])
+        return self._normalise(x, jnp.zeros(x.shape[-1]) if self.bias is None else self.bias[...])
 
 
 class NoNorm(RMSNorm):
@@ -50,9 +52,6 @@ class NoNorm(RMSNorm):
 
     def __call__(self, x: Vectors) -> Vectors:
         return x if self.keep_dtype else x.astype(jnp.float32)
-
-
-NORMS: dict[str, type[RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm, "none": NoNorm}
 
 
 def _mean(x: Vectors) -> Float[Array, "*batch 1"]:

@@ -1,6 +1,7 @@
 """Position encodings: sinusoidal, learned, RoPE, ALiBi and T5's. Angles are always float32."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.linear import uniform, weight
 from transformer_jax.layers.parameters import Role
 from transformer_jax.utils.flax import nnx
+
+Sinusoids = Literal["pairs", "halves", "fairseq"]
 
 
 def positions_in(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
@@ -27,12 +30,20 @@ def frequencies(size: int, base: float = 10_000.0) -> Float[np.ndarray, "half"]:
 
 
 def sinusoidal_positions(
-    positions: Int[Array, "*batch"], width: int
+    positions: Int[Array, "*batch"], width: int, layout: Sinusoids = "pairs"
 ) -> Float[Array, "*batch width"]:
-    """PE[2i] = sin(position / 10000^(2i / width)), and PE[2i + 1] is its cosine."""
-    angles = jnp.asarray(positions, jnp.float32)[..., None] * frequencies(width)
-    pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
-    return pairs.reshape(*angles.shape[:-1], -1)[..., :width]
+    """PE[2i] = sin(position / 10000^(2i / width)), and PE[2i + 1] is its cosine.
+
+    The layout `halves`, which is Marian's, has all sines before the cosines. So has `fairseq`,
+    whose positions count from 2, and whose last frequency is exactly 1 / 10000.
+    """
+    rates = frequencies(width)
+    if layout == "fairseq":
+        positions, rates = positions + 2, np.geomspace(1, 1e-4, width // 2, dtype=np.float32)
+    angles = jnp.asarray(positions, jnp.float32)[..., None] * rates
+    waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1 if layout == "pairs" else -2)
+    waves = waves.reshape(*angles.shape[:-1], -1)[..., :width]
+    return jnp.pad(waves, [(0, 0)] * (waves.ndim - 1) + [(0, width - waves.shape[-1])])
 
 
 def grid_positions(
@@ -76,10 +87,15 @@ class RoPE:
 
     @classmethod
     def at(
-        cls, positions: Int[Array, "#batch length"], rates: np.ndarray, compute: Compute = DEFAULT
+        cls,
+        positions: Int[Array, "#batch length"],
+        rates: np.ndarray,
+        compute: Compute = DEFAULT,
+        gain: float = 1.0,
     ) -> "RoPE":
+        """`gain` multiplies the rotated vectors."""
         angles = jnp.asarray(positions, jnp.float32)[..., None, None, None] * rates
-        tables = jnp.cos(angles), jnp.sin(angles)
+        tables = gain * jnp.cos(angles), gain * jnp.sin(angles)
         # Left alone, XLA fuses the sines into every head of every layer and computes them anew.
         # On a CPU it does so even through a barrier, but not out of a loop.
         if compute.backend == "cpu":
@@ -113,6 +129,25 @@ def stretched(
     if band is not None:
         kept = np.clip((rates / (2 * np.pi) - 1 / band[1]) / (1 / band[0] - 1 / band[1]), 0, 1)
     return np.asarray(rates * (kept + (1 - kept) / factor), np.float32)
+
+
+def yarn(
+    size: int, base: float, factor: float, context: int, turns: tuple[float, float]
+) -> Float[np.ndarray, "half"]:
+    """YaRN's frequencies (Peng et al., 2023) for `factor` times the `context` that was trained on.
+
+    Pairs of features that make more than turns[0] turns in that context keep their rate, and those
+    that make fewer than turns[1] are slowed. Those between are blended by their index.
+    """
+    first, last = size * np.log(context / (2 * np.pi * np.array(turns))) / (2 * np.log(base))
+    first, last = max(np.floor(first), 0), min(np.ceil(last), size - 1)
+    slowed = np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
+    return np.asarray(frequencies(size, base) * (1 - slowed + slowed / factor), np.float32)
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """YaRN's factor on queries and keys, which keeps attention as sharp over a longer context."""
+    return 1 + 0.1 * strength * float(np.log(max(factor, 1)))
 
 
 def alibi(ahead: Int[Array, "*shape"], heads: int) -> Float[Array, "*shape heads"]:

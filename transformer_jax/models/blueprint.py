@@ -58,14 +58,19 @@ class Blueprint:
         self._structure = jax.tree.structure(state)
         variables = _variables(state)
         self.shapes = {name: variable.get_value() for name, variable in variables.items()}
-        self.axes: dict[str, sharding.Axes] = {
-            name: variable.get_metadata().get("axes", (None,) * self.shapes[name].ndim)
-            for name, variable in variables.items()
-        }
         self.roles: Roles = {
             name: role_of(name, self.shapes[name].ndim, variable.get_metadata().get("role"))
             for name, variable in variables.items()
         }
+        self.axes: dict[str, sharding.Axes] = {
+            name: variable.get_metadata().get("axes", self._plain_axes(name))
+            for name, variable in variables.items()
+        }
+
+    def _plain_axes(self, name: str) -> sharding.Axes:
+        """Of a plain Flax module's weights, `mesh.fsdp` splits the matrices inside blocks."""
+        is_split = Role.BLOCK_MATRIX in self.roles[name]
+        return ("embed", None) if is_split else (None,) * self.shapes[name].ndim
 
     @property
     def trainable(self) -> list[str]:

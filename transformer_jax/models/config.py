@@ -1,10 +1,11 @@
 """The settings that make one block into any transformer."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from transformer_jax.errors import UserError, suggest
+from transformer_jax.errors import UserError
 from transformer_jax.layers.attention.mechanisms.compressed import Compressed
 from transformer_jax.layers.attention.mechanisms.custom import BUILT_IN, REGISTERED
 from transformer_jax.layers.attention.mechanisms.full import FULL, Mechanism
@@ -12,13 +13,21 @@ from transformer_jax.layers.attention.mechanisms.linear import LinearAttention
 from transformer_jax.layers.attention.mechanisms.window import Window
 from transformer_jax.layers.attention.multi_head import check_heads
 from transformer_jax.layers.feed_forward import Activation
+from transformer_jax.layers.positions import Sinusoids
 from transformer_jax.layers.recurrent import CellKind
+from transformer_jax.models import own_parts
 from transformer_jax.utils.settings import Count, Positive, Rate, Settings, Whole
 
 Positions = Literal[
     "none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"
 ]
 Layers = Annotated[int, pydantic.Field(ge=1, le=1000)]
+
+
+def shortest_turns(names: Sequence[str]) -> str:
+    """The shortest `model.attention` that gives the layers these kinds of attention."""
+    periods = range(1, len(names) + 1)
+    return ",".join(names[: next(n for n in periods if names[n:] == names[:-n])])
 
 
 class ModelConfig(Settings):
@@ -60,8 +69,8 @@ class ModelConfig(Settings):
     """A recurrent model's attention. The last three are Luong's."""
 
     attention: str = "full"
-    """Self-attention: full, window, longformer, linear, compressed, or a registered function's
-    name. Several, as in `window,full`, take turns from layer to layer."""
+    """Self-attention: full, window, longformer, linear, compressed, or the name of a registered
+    function or mixer. Several, as in `window,full`, take turns from layer to layer."""
     window: Count = 128
     """In a window, a token reads those that are fewer than this many positions away."""
     global_tokens: Annotated[int, pydantic.Field(ge=1, le=1024)] = 1
@@ -71,12 +80,23 @@ class ModelConfig(Settings):
 
     positions: Positions = "rotary"
     """The position encoding. `relative` is T5's buckets."""
+    sinusoids: Sinusoids = "pairs"
+    """The layout of sinusoidal positions: the original's, Marian's `halves`, or M2M-100's."""
     rotary_base: Positive = 10_000.0
     """The longest wavelength of rotary positions, over 2π."""
+    window_rotary_base: Positive | None = None
+    """Another base for the layers whose attention is `window`. Their rotation is never slowed."""
     rotary_factor: Positive = 1.0
     """Slows the rotation, for a context this many times as long."""
     rotary_band: tuple[Positive, Positive] | None = None
     """Slows only wavelengths above this band, and blends those within it, as Llama 3 does."""
+    yarn_context: Count | None = None
+    """Slows the rotation by YaRN, for a model that was first trained on this many positions."""
+    yarn_turns: tuple[Positive, Positive] = (32.0, 1.0)
+    """YaRN keeps the rates that make over the first number of turns in `yarn_context`, and slows
+    those that make under the second."""
+    yarn_gain: Positive | None = None
+    """YaRN's factor on queries and keys. By default, 1 + 0.1 ln(rotary_factor)."""
     rotary_rates: tuple[float, ...] | None = None
     """RoPE's frequencies, where a checkpoint stores them. They replace those from the base."""
     relative_buckets: Annotated[int, pydantic.Field(ge=4)] = 32
@@ -87,18 +107,31 @@ class ModelConfig(Settings):
     """Learned vectors that tell the texts of a pair apart."""
     embedding_norm: bool = False
     """A norm on the token vectors, after their positions are added."""
-    norm: Literal["layer", "rms", "none"] = "rms"
-    """LayerNorm or RMSNorm."""
-    norm_place: Literal["pre", "post"] = "pre"
-    """Whether the norm comes before each part of a block, or after its residual sum."""
+    norm: str = "rms"
+    """`layer` for LayerNorm, `rms` for RMSNorm, `none`, or the name of a registered module."""
+    norm_bias: bool = True
+    """LayerNorm has a bias."""
+    norm_place: Literal["pre", "post", "both"] = "pre"
+    """Whether the norm comes before each part of a block, or after its residual sum. With `both`,
+    one comes before each part and another on its output, as in Gemma."""
+    first_norm: bool = True
+    """The first block's attention has a norm. ModernBERT leaves that to `embedding_norm`."""
     norm_epsilon: Positive = 1e-5
     """Added to the variance in a norm."""
     residual: bool = True
     """Each part of a block has a residual connection."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, which keeps high learning rates stable."""
+    qk_norm_epsilon: Positive = 1e-5
+    """Added to the variance in that norm."""
     scale_scores: bool = True
     """Attention scores are divided by the root of the head size."""
+    score_scale: Positive | None = None
+    """Multiplies attention scores in place of that division."""
+    score_cap: Positive | None = None
+    """Attention scores become cap tanh(scores / cap). The fused kernels do not support it."""
+    feed_forward_layer: str | None = None
+    """The name of a registered module that takes the place of the feed-forward layer."""
     activation: Activation = "gelu"
     """The activation of the feed-forward layer."""
     gated: bool = False
@@ -107,6 +140,8 @@ class ModelConfig(Settings):
     """Attention's projections have biases."""
     key_bias: bool = True
     """With `attention_bias`, the keys have one too. Whisper's have none."""
+    attention_output_bias: bool = True
+    """With `attention_bias`, the output projection has one too. Qwen2's has none."""
     feed_forward_bias: bool = False
     """The feed-forward layer's projections have biases."""
     tie_embeddings: bool = True
@@ -124,8 +159,15 @@ class ModelConfig(Settings):
     weight for each head. The blocks take turns with the tables."""
     output_bias: bool = False
     """The logits have a bias."""
-    pooler: Literal["tanh", "relu"] = "tanh"
-    """The activation of a classifier's hidden layer."""
+    backbone: Literal["encoder", "decoder", "encoder-decoder"] = "encoder"
+    """The stacks under a text classifier. One with a decoder reads each text's last token."""
+    pooler: Literal["tanh", "relu", "normed"] = "tanh"
+    """The activation of a classifier's hidden layer. `normed` is ModernBERT's: `activation` and a
+    norm, which the heads for tags and spans then have too."""
+    pooler_bias: bool = True
+    """The hidden layer of an encoder's head has a bias."""
+    classifier_pooling: Literal["first", "mean"] = "first"
+    """Whether an encoder's classifier reads a text's first vector, or the mean of them all."""
     pooling: Literal["mean", "first"] = "mean"
     """How the vectors of a text or a picture become one."""
     unit_embeddings: bool = False
@@ -188,15 +230,22 @@ class ModelConfig(Settings):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting, with the sizes that default to others filled in."""
+        layers = max(self.layers, self.num_decoder_layers)
         return dict(self) | {
+            "attention": shortest_turns(self.attention_names(layers)),
             "kv_heads": self.num_kv_heads,
             "head_size": self.head_dim,
             "feed_forward": self.feed_forward_width,
             "decoder_layers": self.num_decoder_layers,
         }
 
+    def attention_names(self, layers: int) -> list[str]:
+        """The kind of self-attention in each layer of a stack."""
+        names = self.attention.split(",")
+        return [names[layer % len(names)] for layer in range(layers)]
+
     def mechanisms(self, layers: int) -> list[Mechanism]:
-        """The self-attention of each layer of a stack."""
+        """The self-attention of each layer of a stack. A registered mixer counts as full."""
         available = {
             "full": FULL,
             "window": Window(self.window),
@@ -204,9 +253,9 @@ class ModelConfig(Settings):
             "linear": LinearAttention(),
             "compressed": Compressed(self.compression),
             **REGISTERED,
+            **dict.fromkeys(own_parts.MIXERS, FULL),
         }
-        names = self.attention.split(",")
-        return [available[names[layer % len(names)]] for layer in range(layers)]
+        return [available[name] for name in self.attention_names(layers)]
 
     @pydantic.field_validator("stages", "resnet", mode="before")
     @classmethod
@@ -221,23 +270,39 @@ class ModelConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _attention_is_possible(self) -> Self:
-        names, available = self.attention.split(","), [*BUILT_IN, *REGISTERED]
+        names, available = self.attention.split(","), [*BUILT_IN, *REGISTERED, *own_parts.MIXERS]
         if len(names) > max(self.layers, self.decoder_layers or 0):
             raise UserError(f"model.attention={self.attention} names more than model.layers has.")
         for name in names:
-            if name not in available:
-                raise UserError(
-                    f"There is no model.attention={name}. {suggest(name, available)} A function of "
-                    "your own must first pass through register_attention."
-                )
-            touches_scores = self.positions in ("alibi", "relative") or (
-                self.dropout and self.attention_dropout
+            own_parts.check_registered(
+                "attention", name, available, "register_attention or register_mixer"
             )
-            if touches_scores and (name == "linear" or name in REGISTERED):
+            touches_scores = self.positions in ("alibi", "relative") or (
+                self.score_cap or (self.dropout and self.attention_dropout)
+            )
+            if touches_scores and (name == "linear" or name not in BUILT_IN):
                 raise UserError(
-                    f"model.attention={name} has no scores that a bias or dropout could reach. "
-                    "Choose other model.positions, and set model.attention_dropout=0."
+                    f"model.attention={name} has no scores that a bias, a cap or dropout could "
+                    "reach. Choose other model.positions, leave model.score_cap out, and set "
+                    "model.attention_dropout=0."
                 )
+        if self.stages and own_parts.MIXERS.keys() & names:
+            raise UserError(
+                f"A Swin mixes within its windows. Leave model.attention={self.attention} out."
+            )
+        if self.value_embeddings and set(names) <= own_parts.MIXERS.keys():
+            raise UserError(
+                f"model.attention={self.attention} has no values. Leave model.value_embeddings out."
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _parts_are_registered(self) -> Self:
+        norms = [*own_parts.BUILT_IN_NORMS, *own_parts.NORMS]
+        own_parts.check_registered("norm", self.norm, norms, "register_norm")
+        if name := self.feed_forward_layer:
+            layers = own_parts.FEED_FORWARDS
+            own_parts.check_registered("feed_forward_layer", name, layers, "register_feed_forward")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -262,6 +327,11 @@ class ModelConfig(Settings):
             )
         if self.rotary_rates and 2 * len(self.rotary_rates) != self.head_dim:
             raise UserError("model.rotary_rates needs one rate for each two features of a head.")
+        if self.yarn_context and (self.rotary_band or self.rotary_rates):
+            raise UserError(
+                "model.yarn_context sets the rotary rates, and so do model.rotary_band and "
+                "model.rotary_rates. Choose one."
+            )
         if self.value_embeddings > min(self.layers, self.num_decoder_layers):
             raise UserError(
                 f"model.value_embeddings={self.value_embeddings} is more tables than a stack has "

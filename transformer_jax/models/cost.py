@@ -65,6 +65,7 @@ class Work:
             for dtype in (compute.activation_dtype, compute.residual_dtype)
         )
         branch_input = (residual + size) * c.width  # before and after its norm
+        branch_input += residual * c.width * (c.norm_place == "both")
         feed_forward = branch_input + size * (2 + c.gated) * c.feed_forward_width // tensor
         total = 0
         for layers, length, source in self.passes:
@@ -111,6 +112,7 @@ class Work:
             dropout_key=segment_ids,
             compute=dataclasses.replace(compute, attention="auto", target=compute.device),
             by_distance=jnp.abs if c.positions in ("alibi", "relative") else None,
+            cap=c.score_cap,
         )
         return kernels.choose(heads, heads, scoring)
 

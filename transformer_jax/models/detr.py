@@ -11,9 +11,9 @@ from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, split
 from transformer_jax.layers.embedding import Embedding
 from transformer_jax.layers.linear import Linear
-from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import grid_positions
+from transformer_jax.models.block_parts import make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
@@ -56,7 +56,7 @@ class Detr(nnx.Module):
         self.encoder = Stack(config, compute=compute, rngs=rngs)
         self.queries = Embedding(config.queries, width, role=Role.MATRIX, rngs=rngs)
         self.decoder = Stack(config, cross=True, compute=compute, rngs=rngs)
-        self.norm = NORMS[config.norm](width, config.norm_epsilon)
+        self.norm = make_norm(config, rngs)
         self.head = nnx.Dict(
             objects=LabelHead(config, classes + 1, False, compute, rngs),
             boxes=BoxHead(width, rngs),

@@ -1,23 +1,26 @@
 """An encoder of text, and the heads that give it a task."""
 
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import OutputPositions, gather_positions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
-from transformer_jax.layers.linear import Linear, weight
-from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.linear import Linear, product, weight
 from transformer_jax.layers.parameters import Role, add_role
+from transformer_jax.layers.positions import positions_in
+from transformer_jax.models.block_parts import make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
-from transformer_jax.models.settings import TEXT_STEM, UsedSettings, stack_settings, uses
+from transformer_jax.models.settings import UsedSettings, text_settings, uses
 from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.models.text import Ids, TextStem, check_ids
 from transformer_jax.utils.flax import nnx
@@ -26,25 +29,40 @@ HeadKind = Literal["classes", "tags", "spans", "words"]
 
 
 class LabelHead(nnx.Module):
-    """Logits for each label. A `pooled` head, for whole texts, has a hidden layer first."""
+    """Logits for each label. A `pooled` head, as for whole texts, has a hidden layer first."""
 
     def __init__(
-        self, config: ModelConfig, labels: int, pooled: bool, compute: Compute, rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        labels: int,
+        pooled: bool,
+        compute: Compute,
+        rngs: nnx.Rngs,
+        *,
+        bias: bool = True,
+        zero: bool = False,
     ) -> None:
-        width = config.width
-        self.pool = (
-            Linear(width, width, role=Role.MATRIX, compute=compute, rngs=rngs) if pooled else None
-        )
+        self.pool = _hidden_layer(config, compute, rngs) if pooled else None
+        self.norm = make_norm(config, rngs) if pooled and config.pooler == "normed" else None
         # After a new hidden layer, a random start would send noise through the pretrained ones.
         # Without that layer, a start at zero would take long to tell rare labels from common ones.
-        self.labels = Linear(width, labels, zero=pooled, role=Role.MATRIX, rngs=rngs)
+        self.labels = Linear(
+            config.width, labels, bias=bias, zero=pooled or zero, role=Role.MATRIX, rngs=rngs
+        )
         self.config = config
         add_role(self.labels, Role.LABELS)
 
     def __call__(self, x: Float[Array, "*batch width"], key: Key) -> Float[Array, "*batch labels"]:
-        if self.pool is not None:
+        if self.pool is not None and self.norm is not None:
+            x = self.norm(ACTIVATIONS[self.config.activation](self.pool(x)))
+        elif self.pool is not None:
             x = (jnp.tanh if self.config.pooler == "tanh" else jax.nn.relu)(self.pool(x))
         return self.labels(dropout(x, self.config.dropout, key))
+
+
+def _hidden_layer(config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> Linear:
+    shape = config.width, config.width
+    return Linear(*shape, bias=config.pooler_bias, role=Role.MATRIX, compute=compute, rngs=rngs)
 
 
 class WordHead(nnx.Module):
@@ -53,10 +71,8 @@ class WordHead(nnx.Module):
     def __init__(
         self, config: ModelConfig, vocabulary: int, compute: Compute, rngs: nnx.Rngs
     ) -> None:
-        self.transform = Linear(
-            config.width, config.width, role=Role.MATRIX, compute=compute, rngs=rngs
-        )
-        self.norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.transform = _hidden_layer(config, compute, rngs)
+        self.norm = make_norm(config, rngs)
         tied = config.tie_embeddings
         self.output = (
             None if tied else Embedding(vocabulary, config.width, compute=compute, rngs=rngs)
@@ -73,7 +89,8 @@ class TextEncoder(nnx.Module):
     """An encoder of text, such as BERT, with an optional head.
 
     The head `classes` gives `labels` logits for each text. `tags` and `spans` give them for each
-    token, and `words` gives each token logits over the vocabulary.
+    token, and `words` gives each token logits over the vocabulary. With `config.backbone`, the
+    body is that of a language model or of an encoder-decoder, under the same names.
     """
 
     def __init__(
@@ -87,14 +104,25 @@ class TextEncoder(nnx.Module):
         compute: Compute = DEFAULT,
     ) -> None:
         self.embedding = Embedding(vocabulary, config.width, compute=compute, rngs=rngs)
-        self.encoder_stem = TextStem(config, rngs=rngs)
-        self.encoder = Stack(config, vocabulary=vocabulary, compute=compute, rngs=rngs)
+        has_encoder, has_decoder = "encoder" in config.backbone, "decoder" in config.backbone
+        if has_decoder and head == "words":
+            raise UserError(f"model.backbone={config.backbone} cannot see the text after a gap.")
+        stack = functools.partial(Stack, config, vocabulary=vocabulary, compute=compute, rngs=rngs)
+        if has_encoder:
+            self.encoder_stem, self.encoder = TextStem(config, rngs=rngs), stack()
+        if has_decoder:
+            self.decoder_stem = TextStem(config, rngs=rngs)
+            self.decoder = stack(causal=True, cross=has_encoder)
         # Each kind has weights of its own name, so that none is ever loaded into another.
         self.head: nnx.Dict = nnx.Dict()
         if head == "words":
             self.head[head] = WordHead(config, vocabulary, compute, rngs)
+        elif head == "classes" and not has_encoder:
+            # A language model's last vectors can be so large that random logits would be too.
+            self.head[head] = LabelHead(config, labels, False, compute, rngs, bias=False, zero=True)
         elif head is not None:
-            self.head[head] = LabelHead(config, labels, head == "classes", compute, rngs)
+            pooled = config.pooler == "normed" or head == "classes"
+            self.head[head] = LabelHead(config, labels, pooled, compute, rngs)
         maps = config.layers * config.heads
         self.contacts = (
             Linear(maps, 1, role=Role.MATRIX, rngs=rngs) if config.contact_head else None
@@ -111,10 +139,35 @@ class TextEncoder(nnx.Module):
     ) -> Array:
         """Logits for each text or for each token. Without a head, each token's vector."""
         keys = split(dropout_key, 2)
-        hidden = self.hidden(ids, segments, types, dropout_key=keys[0])
-        if self.kind == "classes":
-            hidden = first_vectors(hidden, segments)
-        return self.logits(hidden, keys[1])
+        if self.kind != "classes":
+            return self.logits(self.hidden(ids, segments, types, dropout_key=keys[0]), keys[1])
+        segments = jnp.ones(ids.shape, jnp.int32) if segments is None else segments
+        first = jnp.take_along_axis(segments, jnp.argmax(segments != 0, axis=1)[:, None], axis=1)
+        vectors = self.pooled(ids, segments, types, first, dropout_key=keys[0])
+        return self.logits(vectors[:, 0], keys[1])
+
+    @property
+    def pooling(self) -> str:
+        """Which vector of a text the head `classes` reads: `first`, `last` or their `mean`."""
+        return "last" if "decoder" in self.config.backbone else self.config.classifier_pooling
+
+    def pooled(
+        self,
+        ids: Ids,
+        segments: Ids,
+        types: Ids | None,
+        texts: Int[Array, "#batch texts"],
+        *,
+        dropout_key: Key = None,
+    ) -> Float[Array, "batch texts width"]:
+        """One vector for each of the texts, which are given by their segment ids."""
+        inside = segments[:, None] == texts[..., None]
+        hidden = functools.partial(self.hidden, ids, segments, types, dropout_key=dropout_key)
+        if self.pooling == "mean":
+            shares = inside / jnp.maximum(inside.sum(axis=2, keepdims=True), 1)
+            return product("btl,blw->btw", shares, hidden())
+        order = jnp.arange(1, ids.shape[1] + 1) if self.pooling == "last" else 1
+        return hidden(wanted=jnp.argmax(inside * order, axis=2))
 
     def hidden(
         self,
@@ -126,12 +179,20 @@ class TextEncoder(nnx.Module):
         dropout_key: Key = None,
     ) -> Vectors:
         check_ids(ids, self.vocabulary)
-        keys = split(dropout_key, 2)
-        x = self.embedding(ids)
-        if self.config.blanked_token is not None:
-            x *= _token_dropout_scale(ids != self.config.blanked_token, segments)[..., None]
-        x = self.encoder_stem(x, positions_of(ids, segments), keys[0], types)
-        return self.encoder(x, segments, ids=ids, wanted=wanted, dropout_key=keys[1])
+        keys, positions, encoded = split(dropout_key, 4), positions_of(ids, segments), None
+        if "encoder" in self.config.backbone:
+            x = self.embedding(ids)
+            if self.config.blanked_token is not None:
+                x *= _token_dropout_scale(ids != self.config.blanked_token, segments)[..., None]
+            x = self.encoder_stem(x, positions, keys[0], types)
+            if self.config.backbone == "encoder":
+                return self.encoder(x, segments, ids=ids, wanted=wanted, dropout_key=keys[1])
+            encoded = self.encoder(x, segments, ids=ids, dropout_key=keys[1])
+            ids = _last_token_first(ids, segments)
+        x = self.decoder_stem(self.embedding(ids), positions, keys[2], types)
+        return self.decoder(
+            x, segments, encoded, segments, ids=ids, wanted=wanted, dropout_key=keys[3]
+        )
 
     def logits(self, hidden: Float[Array, "*batch width"], dropout_key: Key = None) -> Array:
         if self.kind is None:
@@ -147,15 +208,25 @@ class TextEncoder(nnx.Module):
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
         return (
-            stack_settings(config)
-            | TEXT_STEM
-            | uses("blanked_token contact_head", options="max_context train_length")
-            | uses(options="pooler pooling unit_embeddings")  # Each is for one kind of head.
+            text_settings(config)
+            | uses("backbone blanked_token contact_head", options="max_context train_length")
+            | uses("decoder_layers", when=config.backbone == "encoder-decoder")
+            # Each of these is for some kinds of head.
+            | uses(options="pooler pooler_bias classifier_pooling pooling unit_embeddings")
         )
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, length: int) -> Work:
-        return Work(config, outputs, (Pass(config.layers, length),))
+        passes = Pass(config.layers, length), Pass(config.num_decoder_layers, length, length)
+        return Work(config, outputs, passes[: 2 if config.backbone == "encoder-decoder" else 1])
+
+
+def _last_token_first(ids: Ids, segments: SegmentIds) -> Ids:
+    """Each text moved one to the right, behind its end token, as BART's decoder reads it."""
+    segments = jnp.ones(ids.shape, jnp.int32) if segments is None else segments
+    index, remaining = jnp.arange(ids.shape[1]), positions_in(segments[:, ::-1])[:, ::-1]
+    origins = jnp.where(positions_in(segments) == 0, index + remaining, index - 1)
+    return jnp.take_along_axis(jnp.asarray(ids), origins, axis=1)
 
 
 def _token_dropout_scale(kept: Array, segments: SegmentIds) -> Float[Array, "batch length"]:

@@ -13,7 +13,7 @@ from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.positions import LearnedPositions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
-from transformer_jax.models.settings import GENERATOR, UsedSettings, stack_settings, uses
+from transformer_jax.models.settings import GENERATOR, UsedSettings, text_settings, uses
 from transformer_jax.models.stack import Stack, positions_of
 from transformer_jax.models.text import Generator, Ids, Logits
 from transformer_jax.utils.flax import nnx
@@ -61,7 +61,7 @@ class SpeechToText(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        return stack_settings(config) | GENERATOR | uses("decoder_layers mel_bins sound_tokens")
+        return text_settings(config) | GENERATOR | uses("decoder_layers mel_bins sound_tokens")
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, target: int) -> Work:

@@ -23,9 +23,8 @@ from transformer_jax.layers.auxiliary import AuxiliaryLosses
 from transformer_jax.layers.block import Block, BlockOutput, OutputPositions, gather_positions
 from transformer_jax.layers.dropout import Key, fold, split
 from transformer_jax.layers.embedding import Embedding
-from transformer_jax.layers.feed_forward import FeedForward
-from transformer_jax.layers.linear import Linear
-from transformer_jax.layers.norms import NORMS
+from transformer_jax.layers.norms import NoNorm
+from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import (
     RelativePositions,
     RoPE,
@@ -33,7 +32,10 @@ from transformer_jax.layers.positions import (
     frequencies,
     positions_in,
     stretched,
+    yarn,
+    yarn_gain,
 )
+from transformer_jax.models.block_parts import add_lora, block_parts, make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.sharding import constrain
 from transformer_jax.utils.flax import nnx
@@ -46,61 +48,6 @@ class LayerInputs(NamedTuple):
 
     rope: RoPE | None
     token_values: Vectors | None
-
-
-def block_parts(
-    config: ModelConfig,
-    cross: bool,
-    compute: Compute,
-    rngs: nnx.Rngs,
-    layer: int = 0,
-    value_embedding: bool = False,
-) -> dict[str, Any]:
-    """The arguments of `Block` for a config."""
-    attention = functools.partial(
-        MultiHeadAttention,
-        config.width,
-        config.heads,
-        kv_heads=config.kv_heads,
-        head_size=config.head_size,
-        bias=config.attention_bias and (True, config.key_bias, True, True),
-        qk_norm=config.qk_norm,
-        scale=None if config.scale_scores else 1.0,
-        dropout=config.attention_dropout if config.dropout else 0.0,
-        zero_output=config.zero_outputs,
-        compute=compute,
-        rngs=rngs,
-    )
-    return {
-        "mixer": attention(
-            mechanism=config.mechanisms(layer + 1)[layer], value_embedding=value_embedding
-        ),
-        "cross_attention": attention() if cross else None,
-        "feed_forward": FeedForward(
-            config.width,
-            config.feed_forward_width,
-            activation=config.activation,
-            gated=config.gated,
-            bias=config.feed_forward_bias,
-            zero_output=config.zero_outputs,
-            compute=compute,
-            rngs=rngs,
-        ),
-        "norm": functools.partial(
-            NORMS[config.norm], config.width, config.norm_epsilon, keep_dtype=True
-        ),
-        "pre_norm": config.norm_place == "pre",
-        "residual": config.residual,
-        "dropout": config.dropout,
-        "remat_feed_forward": compute.remat == "feed_forward",
-    }
-
-
-def add_lora(blocks: nnx.Module, rank: int, rngs: nnx.Rngs) -> None:
-    """Gives every linear layer of the blocks a low-rank update, unless `rank` is 0."""
-    for _, part in nnx.iter_modules(blocks):
-        if rank and isinstance(part, Linear):
-            part.add_lora(rank, rngs)
 
 
 def positions_of(x: Array, segments: SegmentIds) -> Int[Array, "#batch length"]:
@@ -127,12 +74,14 @@ class Stack(nnx.Module):
         tables = config.value_embeddings if vocabulary else 0
         parts = (block_parts(config, cross, compute, rngs, i, tables > 0) for i in range(layers))
         self.blocks = nnx.List([Block(**x, embedding_skip=config.embedding_skip) for x in parts])
+        if not config.first_norm:
+            self.blocks[0].mixer_norm = NoNorm(config.width, keep_dtype=True)
         shape = vocabulary, config.num_kv_heads * config.head_dim
         self.value_embeddings = nnx.List(
             [Embedding(*shape, zero=True, rngs=rngs) for _ in range(tables)]
         )
-        norm = NORMS[config.norm](config.width, config.norm_epsilon, keep_dtype=True)
-        self.norm = norm if config.norm_place == "pre" else None
+        ends_normed = config.norm_place == "post"
+        self.norm = None if ends_normed else make_norm(config, rngs, keep_dtype=True)
         sizes = config.heads, config.relative_buckets, config.relative_reach
         relative = config.positions == "relative"
         self.relative = RelativePositions(*sizes, causal=causal, rngs=rngs) if relative else None
@@ -172,23 +121,33 @@ class Stack(nnx.Module):
             source = None
             if encoded is not None:
                 source = block.project_source(encoded, encoded_position_vectors), cross_mask
-            return block.run(x, layout._replace(**own._asdict()), source, None, key, wanted)
+            return self._run(block, x, layout, own, source, None, key, wanted)
 
         if self.compute.remat is True and not probe.is_on():
             run = jax.checkpoint(run, prevent_cse=not self.compute.scan)
         if encoded is not None:
             encoded = encoded.astype(self.compute.activation_dtype)
         losses: AuxiliaryLosses = {}
-        count, scanned = len(self.blocks), 0
-        if self.compute.scan and not probe.is_on():
-            scanned = count - count % self._period
-            x, losses = self._scan(run, x, inputs[:scanned], dropout_key)
-            x = gather_positions(x, wanted if scanned == count else None)
-        for i, key in list(enumerate(split(dropout_key, count)))[scanned:]:
-            x, _, added = run(self.blocks[i], x, inputs[i], key, wanted if i == count - 1 else None)
+        count, scanned = len(self.blocks), self._scanned()
+        for i, key in enumerate(split(dropout_key, count)):
+            if i not in scanned:
+                last = wanted if i == count - 1 else None
+                x, _, added = run(self.blocks[i], x, inputs[i], key, last)
+            elif i == scanned.start:
+                x, added = self._scan(run, x, scanned, inputs, dropout_key)
+                x = gather_positions(x, wanted if scanned.stop == count else None)
+            else:
+                continue
             losses = auxiliary.added(losses, added)
         auxiliary.report(losses)
         return self._finish(x)
+
+    def _run(
+        self, block: Block, x: Vectors, layout: Layout, own: LayerInputs, *arguments: Any
+    ) -> BlockOutput:
+        """A part from outside may give a wider type, which the next block must not inherit."""
+        output = block.run(x, layout._replace(**own._asdict()), *arguments)
+        return output._replace(hidden=output.hidden.astype(x.dtype))
 
     @property
     def _period(self) -> int:
@@ -196,26 +155,36 @@ class Stack(nnx.Module):
         period = math.lcm(self.config.attention.count(",") + 1, len(self.value_embeddings) or 1)
         return min(period, len(self.blocks))
 
+    def _scanned(self) -> range:
+        """The layers that run in a scan: whole periods of blocks that are built alike."""
+        if not self.compute.scan or probe.is_on():
+            return range(0)
+        first, count = int(not self.config.first_norm), len(self.blocks)
+        return range(first, count - (count - first) % self._period)
+
     def _scan(
         self,
         run: Callable[[Block, Vectors, LayerInputs, Key], BlockOutput],
         x: Vectors,
+        layers: range,
         inputs: list[LayerInputs],
         dropout_key: Key,
     ) -> tuple[Vectors, AuxiliaryLosses]:
-        """A block for each of the inputs as one `lax.scan`, whose step runs a whole period."""
-        count, period = len(inputs), self._period
+        """The layers as one `lax.scan`, whose step runs a whole period."""
+        period = self._period
 
         def one_round(x: Vectors, part: tuple[list[Block], Array]) -> tuple[Vectors, Any]:
             losses: AuxiliaryLosses = {}
             for i, block in enumerate(part[0]):
                 key = None if dropout_key is None else fold(dropout_key, part[1] + i)
-                x, _, added = run(block, x, inputs[i], key)
+                x, _, added = run(block, x, inputs[layers[i]], key)
                 losses = auxiliary.added(losses, added)
             return x, losses
 
-        stacked = [self._stacked(list(self.blocks)[i:count:period]) for i in range(period)]
-        x, losses = jax.lax.scan(one_round, x, (stacked, jnp.arange(0, count, period)))
+        stacked = [
+            self._stacked([self.blocks[n] for n in layers[i::period]]) for i in range(period)
+        ]
+        x, losses = jax.lax.scan(one_round, x, (stacked, jnp.array(layers[::period])))
         return x, jax.tree.map(jnp.sum, losses)
 
     def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
@@ -246,7 +215,7 @@ class Stack(nnx.Module):
             block: Block, x: Vectors, own: LayerInputs, projected: Any, kv_cache: LayerCache
         ) -> BlockOutput:
             source = projected and (projected, Mask(visible=cache.sources[0].mask[:, None]))
-            return block.run(x, layout._replace(**own._asdict()), source, kv_cache)
+            return self._run(block, x, layout, own, source, kv_cache)
 
         layers = []
         for index, (block, kv_cache) in enumerate(zip(self.blocks, cache.layers, strict=True)):
@@ -266,17 +235,27 @@ class Stack(nnx.Module):
         # As with token vectors, the factor lets AdamW move a table as fast as the matrices.
         scale, dtype = self.config.width**0.5, self.compute.activation_dtype
         values = [(table(ids) * scale).astype(dtype) for table in self.value_embeddings] or [None]
-        rope = self._rope(positions)
-        return [LayerInputs(rope, values[i % len(values)]) for i in range(len(self.blocks))]
+        ropes = self._ropes(positions)
+        return [LayerInputs(rope, values[i % len(values)]) for i, rope in enumerate(ropes)]
 
-    def _rope(self, positions: Int[Array, "#batch length"]) -> RoPE | None:
-        config = self.config
+    def _ropes(self, positions: Int[Array, "#batch length"]) -> list[RoPE | None]:
+        """Each layer's rotation."""
+        config, gain = self.config, 1.0
         if "rotary" not in config.positions:
-            return None
-        rates = frequencies(config.head_dim, config.rotary_base)
-        rates = np.array(config.rotary_rates, np.float32) if config.rotary_rates else rates
-        rates = stretched(rates, config.rotary_factor, config.rotary_band)
-        return RoPE.at(positions, rates, self.compute)
+            return [None] * len(self.blocks)
+        size, base, factor = config.head_dim, config.rotary_base, config.rotary_factor
+        if config.yarn_context:
+            rates = yarn(size, base, factor, config.yarn_context, config.yarn_turns)
+            gain = config.yarn_gain or yarn_gain(factor)
+        else:
+            stored = config.rotary_rates
+            rates = np.array(stored, np.float32) if stored else frequencies(size, base)
+            rates = stretched(rates, factor, config.rotary_band)
+        usual = near = RoPE.at(positions, rates, self.compute, gain)
+        names = config.attention_names(len(self.blocks))
+        if config.window_rotary_base and "window" in names:
+            near = RoPE.at(positions, frequencies(size, config.window_rotary_base), self.compute)
+        return [near if name == "window" else usual for name in names]
 
     def _finish(self, x: Vectors) -> Vectors:
         return (x if self.norm is None else self.norm(x)).astype(jnp.float32)
@@ -289,9 +268,12 @@ class Stack(nnx.Module):
         """
 
         def stack(*weights: nnx.Variable) -> nnx.Variable:
-            narrow = weights[0].role.is_matrix and self.compute.platform.narrow_activations
+            declared = weights[0].get_metadata()  # A plain Flax parameter declares nothing.
+            is_matrix = declared.get("role", Role.VECTOR).is_matrix
+            narrow = is_matrix and self.compute.platform.narrow_activations
             dtype = self.compute.dtype if narrow else None
             stacked = jnp.stack([weight[...].astype(dtype or weight.dtype) for weight in weights])
-            return weights[0].replace(constrain(stacked, None, *weights[0].axes))
+            axes = declared.get("axes")
+            return weights[0].replace(constrain(stacked, None, *axes) if axes else stacked)
 
         return jax.tree.map(stack, *blocks, is_leaf=lambda x: isinstance(x, nnx.Param))

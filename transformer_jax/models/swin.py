@@ -17,13 +17,12 @@ from transformer_jax.layers.block import Block
 from transformer_jax.layers.convolution import Convolution, squares
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import Linear, uniform, weight
-from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.parameters import Role
+from transformer_jax.models.block_parts import add_lora, block_parts, make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.encoder import LabelHead
 from transformer_jax.models.settings import UsedSettings, block_settings, uses
-from transformer_jax.models.stack import add_lora, block_parts
 from transformer_jax.models.vit import Pixels
 from transformer_jax.utils.flax import nnx
 
@@ -82,7 +81,7 @@ class Stage(nnx.Module):
             )
             self.blocks.append(Block(**parts))
         add_lora(self.blocks, config.lora_rank, rngs)
-        self.merge_norm = NORMS[config.norm](4 * width) if merges else None
+        self.merge_norm = make_norm(config, rngs, 4 * width, 1e-5) if merges else None
         merge = Linear(
             4 * width, 2 * width, bias=False, role=Role.MATRIX, compute=compute, rngs=rngs
         )
@@ -111,12 +110,12 @@ class Swin(nnx.Module):
         size, stages = config.patch_size, stage_configs(config)
         self.encoder_stem = nnx.Dict(
             patches=Convolution(3, config.width, (size, size), size, compute=compute, rngs=rngs),
-            norm=NORMS[config.norm](config.width),
+            norm=make_norm(config, rngs, epsilon=1e-5),
         )
         self.encoder = nnx.List(
             [Stage(stage, stage is not stages[-1], compute, rngs) for stage in stages]
         )
-        self.norm = NORMS[config.norm](config.widest, config.norm_epsilon)
+        self.norm = make_norm(config, rngs, config.widest)
         self.head = nnx.Dict(classes=LabelHead(stages[-1], classes, False, compute, rngs))
         self.config = config
 

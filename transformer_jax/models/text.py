@@ -14,12 +14,12 @@ from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
-from transformer_jax.layers.norms import NORMS
 from transformer_jax.layers.parameters import Role
 from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
+from transformer_jax.models.block_parts import make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
-from transformer_jax.models.settings import GENERATOR, UsedSettings, stack_settings, uses
+from transformer_jax.models.settings import GENERATOR, UsedSettings, text_settings, uses
 from transformer_jax.models.stack import SegmentIds, Stack, positions_of
 from transformer_jax.utils.flax import nnx
 
@@ -80,8 +80,7 @@ class TextStem(nnx.Module):
         shape = config.token_types, config.width
         types = Embedding(*shape, zero=True, role=Role.MATRIX, rngs=rngs) if shape[0] else None
         self.types = types
-        norm = NORMS[config.norm](config.width, config.norm_epsilon)
-        self.norm = norm if config.embedding_norm else None
+        self.norm = make_norm(config, rngs) if config.embedding_norm else None
         self.config = config
 
     def __call__(
@@ -96,7 +95,7 @@ class TextStem(nnx.Module):
         if self.positions is not None:
             x += self.positions(positions)
         if "sinusoidal" in self.config.positions:
-            x += sinusoidal_positions(positions, self.config.width)
+            x += sinusoidal_positions(positions, self.config.width, self.config.sinusoids)
         if self.types is not None:
             single = types is None or self.config.token_types == 1
             x += self.types(jnp.zeros(x.shape[:2], jnp.int32) if single else jnp.asarray(types))
@@ -182,7 +181,7 @@ class LanguageModel(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        return stack_settings(config) | GENERATOR | uses(options="max_context train_length")
+        return text_settings(config) | GENERATOR | uses(options="max_context train_length")
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, length: int, documents: int = 0) -> Work:
@@ -241,7 +240,7 @@ class EncoderDecoder(Generator):
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
         translator = uses("decoder_layers recurrent", options="max_context")
-        return stack_settings(config) | GENERATOR | translator
+        return text_settings(config) | GENERATOR | translator
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, source: int, target: int) -> Work:

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import Compute
-from transformer_jax.layers.embedding import OutputLayer, soft_cap
+from transformer_jax.layers.capping import soft_cap
+from transformer_jax.layers.embedding import OutputLayer
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.linear import product
 from transformer_jax.tasks.base import Loss

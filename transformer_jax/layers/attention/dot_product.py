@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.dropout import Key, dropout
 from transformer_jax.layers.linear import product
 
@@ -17,20 +18,22 @@ def scaled_dot_product_attention(
     *,
     bias: Float[Array, "*#batch #queries #keys"] | None = None,
     scale: float | None = None,
+    cap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Key = None,
     compute: Compute = DEFAULT,
 ) -> tuple[Float[Array, "*batch queries values"], Float[Array, "*batch queries keys"]]:
     """softmax(Q Kᵀ / √head_dim + bias) V, and the weights of the softmax.
 
-    A 0 in the mask blocks a key. A query with every key blocked gets zeros.
+    A 0 in the mask blocks a key. A query with every key blocked gets zeros. With `cap`, each
+    score s becomes cap tanh(s / cap) before the bias is added.
     """
     batch = jnp.broadcast_shapes(*(jnp.shape(x)[:-2] for x in (query, key, value)))
     query, key, value = (
         jnp.broadcast_to(jnp.asarray(x), batch + jnp.shape(x)[-2:]) for x in (query, key, value)
     )
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = product("...qd,...kd->...qk", query, key, compute) * scale
+    scores = soft_cap(product("...qd,...kd->...qk", query, key, compute) * scale, cap)
     if bias is not None:
         scores += bias
     weights = masked_softmax(scores, None if mask is None else jnp.asarray(mask) != 0)

@@ -35,7 +35,9 @@ class MultiHeadAttention(nnx.Module):
         head_size: int | None = None,
         bias: bool | tuple[bool, bool, bool, bool] = True,
         qk_norm: bool = False,
+        qk_norm_epsilon: float = 1e-5,
         scale: float | None = None,
+        score_cap: float | None = None,
         dropout: float = 0.0,
         zero_output: bool = False,
         value_embedding: bool = False,
@@ -60,11 +62,11 @@ class MultiHeadAttention(nnx.Module):
             zero=zero_output,
             to_residual=True,
         )
-        self.query_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
-        self.key_norm = RMSNorm(head_dim, keep_dtype=True) if qk_norm else None
+        self.query_norm = RMSNorm(head_dim, qk_norm_epsilon, keep_dtype=True) if qk_norm else None
+        self.key_norm = RMSNorm(head_dim, qk_norm_epsilon, keep_dtype=True) if qk_norm else None
         self.value_gate = weight(jnp.ones(kv_heads), (None,)) if value_embedding else None
         self.scale = head_dim**-0.5 if scale is None else scale
-        self.dropout = dropout
+        self.dropout, self.score_cap = dropout, score_cap
         self.mechanism, self.compute = mechanism, compute
 
     def __call__(
@@ -134,7 +136,13 @@ class MultiHeadAttention(nnx.Module):
         if layout.bias is not None and layout.new_tokens is None and self.mechanism != FULL:
             raise UserError("Only full attention takes a bias, or an array as a mask. Give a Mask.")
         return kernels.Scoring(
-            self.scale, layout.mask, None, self.dropout, dropout_key, self.compute
+            self.scale,
+            layout.mask,
+            None,
+            self.dropout,
+            dropout_key,
+            self.compute,
+            cap=self.score_cap,
         )
 
     def _heads(

@@ -34,6 +34,7 @@ class Chain(NamedTuple):
 class ResidueTagging(EncoderTask):
     name = "residue-tagging"
     head = "tags"
+    higher_is_better = ("accuracy", "f1", "matthews")
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Chain]:

@@ -35,6 +35,7 @@ class Tagging(EncoderTask):
     name = "tagging"
     aliases = ("token-classification", "ner")
     head = "tags"
+    higher_is_better = ("f1", "precision", "recall", "accuracy")
 
     @classmethod
     def read(cls, spec: str, config: DataConfig) -> list[Tagged]:

@@ -33,7 +33,7 @@ def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
     if query.shape[1] == 1:
         return dense(query, key, value, scoring)[0]
     name, reason = choose(query, key, scoring)
-    _announce(name, reason)
+    _announce(name, reason, is_training=scoring.dropout_key is not None)
     if name == "dense":
         return dense(query, key, value, scoring)[0]
     kernel = FUSED[name].attend if name in FUSED else blockwise
@@ -41,8 +41,9 @@ def attend(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
 
 
 @functools.cache
-def _announce(name: str, reason: str) -> None:
-    level = logging.WARNING if "self-test" in reason else logging.INFO
+def _announce(name: str, reason: str, is_training: bool) -> None:
+    usual = logging.INFO if is_training else logging.DEBUG
+    level = logging.WARNING if "self-test" in reason else usual
     log.log(level, "Attention kernel: %s%s.", name, f" ({reason})" if reason else "")
 
 
@@ -76,6 +77,8 @@ def _obstacle(name: str, query: Any, key: Any, scoring: Scoring) -> str | None:
         return "it has no dropout on attention weights (model.attention_dropout)"
     if scoring.bias is not None or scoring.by_distance is not None:
         return "this model adds a bias to its scores"
+    if scoring.cap is not None:
+        return "this model caps its scores (model.score_cap)"
     why: str | None = kernel.obstacle(query, key.shape[1], scoring)
     if why or not _on_a_real_device(compute):
         return why

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.dot_product import scaled_dot_product_attention
 from transformer_jax.layers.attention.masks import Mask
+from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.layers.linear import product
 
@@ -38,6 +39,8 @@ class Scoring:
     compute: Compute = DEFAULT
     by_distance: ByDistance | None = None
     """A bias that is built only for the scores at hand, as ALiBi's and T5's are."""
+    cap: float | None = None
+    """Scaled scores pass through `soft_cap`."""
 
 
 def dense(
@@ -59,6 +62,7 @@ def dense(
         None if allowed is None else jnp.tile(allowed, (1, heads // kv_heads, 1))[:, None],
         bias=None if bias is None else bias.reshape(-1, *folded, keys),
         scale=scoring.scale,
+        cap=scoring.cap,
         dropout_rate=scoring.dropout_rate,
         dropout_key=scoring.dropout_key,
         compute=scoring.compute,
@@ -80,7 +84,8 @@ def cached(query: Heads, key: Heads, value: Heads, scoring: Scoring) -> Heads:
     query = query.swapaxes(1, 2).reshape(batch, kv_heads, -1, query.shape[3])
     scores = product("bhqd,bhdk->bhqk", query, key.transpose(0, 2, 3, 1), scoring.compute)
     bias = jnp.broadcast_to(bias, (batch, bias.shape[1], heads // kv_heads, queries, keys))
-    scores = scores * scoring.scale + bias.reshape(batch, -1, *scores.shape[2:])
+    scores = soft_cap(scores * scoring.scale, scoring.cap)
+    scores += bias.reshape(batch, -1, *scores.shape[2:])
     powers = jnp.exp(scores - scores.max(axis=3, keepdims=True))
     output = product("bhqk,bhkd->bhqd", powers, value.swapaxes(1, 2), scoring.compute)
     output /= powers.sum(axis=3, keepdims=True)

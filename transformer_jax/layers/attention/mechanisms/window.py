@@ -12,6 +12,7 @@ from transformer_jax.layers.attention.context import Layout, TokenPositions
 from transformer_jax.layers.attention.kernels import Heads, Scoring
 from transformer_jax.layers.attention.mechanisms import sparse
 from transformer_jax.layers.attention.mechanisms.full import for_each_head
+from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.dropout import dropout, fold
 
 
@@ -87,6 +88,7 @@ class Window(sparse.Sparse):
         @jax.checkpoint
         def nth(output: Heads, n: Array) -> tuple[Heads, None]:
             scores = jnp.sum(sparse.take(query, starts + n) * key, axis=-1) * scoring.scale
+            scores = soft_cap(scores, scoring.cap)
             if layout.by_distance is not None:
                 scores += layout.by_distance(positions - n)
             powers = jnp.exp(scores - over_text(jax.ops.segment_max, jax.lax.stop_gradient(scores)))
