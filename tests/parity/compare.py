@@ -60,9 +60,11 @@ def assert_same_media(loaded, expected):
     return largest
 
 
-def assert_same_tokens(loaded, job, expected):
+def assert_same_tokens(loaded, job, expected, only=None):
     ids, real = expected["input_ids"], expected["attention_mask"]
     for number, theirs in enumerate(job.get("searches", [])):
+        if only not in (None, number):
+            continue
         options = {NAMES.get(key, key): value for key, value in theirs.items()}
         decode = loaded.task.decode_settings(loaded.config.decode.updated(**options))
         found = tj.generate(loaded.model, ids, real, start=loaded.tokenizer.start, **dict(decode))

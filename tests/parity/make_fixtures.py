@@ -50,6 +50,28 @@ ESM |= {"pad_token_id": 1, "mask_token_id": 24}
 PROTEINS = ["MKTAYIAKQRQISFVKSH", "GA", "MALWMRLL"]
 TAGS = {"id2label": dict(enumerate(["O", "B-X", "I-X"]))}
 
+# Odd shapes, and windows that are shorter than the texts.
+ODD = ENDS | {"num_hidden_layers": 3, "hidden_size": 12, "intermediate_size": 14}
+ODD |= {"num_attention_heads": 3, "max_position_embeddings": 64}
+DECODER = ODD | {
+    "num_key_value_heads": 1,
+    "head_dim": 10,
+    "sliding_window": 5,
+    "rms_norm_eps": 0.01,
+}
+QWEN = DECODER | {"use_sliding_window": True, "max_window_layers": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+YARN |= {"rope_theta": 30.0, "beta_fast": 2.0, "beta_slow": 0.25}
+GEMMA = DECODER | {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
+TWO_BASES = {"rope_theta": 500.0, "rope_local_base_freq": 20.0, "sliding_window_pattern": 3}
+TWO_BASES |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+MODERN = ODD | {"local_attention": 6, "global_rope_theta": 500.0, "local_rope_theta": 20.0}
+MODERN |= {"cls_token_id": 0, "sep_token_id": 2, "global_attn_every_n_layers": 2}
+BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
+SEVERAL = {"problem_type": "multi_label_classification", "id2label": dict(enumerate("abcd"))}
+TRANSLATOR = BART | {"d_model": 15, "encoder_attention_heads": 3, "decoder_attention_heads": 3}
+TRANSLATOR |= ENDS | {"encoder_layers": 1, "decoder_layers": 2, "scale_embedding": True}
+
 MODELS = {
     "bert-words": ("BertForMaskedLM", BERT),
     "bert-classes": ("BertForSequenceClassification", BERT | {"num_labels": 3}),
@@ -82,7 +104,44 @@ MODELS = {
     ),
     "esm-words": ("EsmForMaskedLM", BERT | ESM),
     "bart": ("BartForConditionalGeneration", BART),
+    "bart-classes": (
+        "BartForSequenceClassification",
+        BART | {"encoder_layers": 1, "num_labels": 3},
+    ),
+    "gpt2-classes": (
+        "GPT2ForSequenceClassification",
+        {"n_layer": 1, "n_embd": 12, "n_head": 3, "n_positions": 64, "num_labels": 3} | ENDS,
+    ),
+    "mistral": ("MistralForCausalLM", DECODER | {"num_hidden_layers": 2}),
+    "qwen2": ("Qwen2ForCausalLM", QWEN | {"rope_parameters": YARN}),
+    "qwen3": ("Qwen3ForCausalLM", QWEN | {"attention_bias": True, "tie_word_embeddings": True}),
+    "gemma2": ("Gemma2ForCausalLM", GEMMA | {"attn_logit_softcapping": 1.5}),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA | TWO_BASES | {"num_hidden_layers": 4}),
+    "modernbert-words": ("ModernBertForMaskedLM", MODERN),
+    "modernbert-classes": (
+        "ModernBertForSequenceClassification",
+        MODERN | SEVERAL | {"classifier_pooling": "mean", "num_hidden_layers": 2},
+    ),
+    "modernbert-spans": (
+        "ModernBertForQuestionAnswering",
+        MODERN | {"num_hidden_layers": 1} | dict.fromkeys(BIASES, True),
+    ),
+    "marian": (
+        "MarianMTModel",
+        TRANSLATOR
+        | {"activation_function": "swish", "decoder_start_token_id": 1, "forced_eos_token_id": 2},
+    ),
+    "m2m-100": ("M2M100ForConditionalGeneration", TRANSLATOR),
+    "mt5": ("MT5ForConditionalGeneration", T5 | {"num_heads": 3, "num_layers": 1}),
 }
+GENERATION = {
+    "bart": {"forced_bos_token_id": 0, "no_repeat_ngram_size": 3},
+    # With so many bad words, sharing out their probability changes which beam wins.
+    "marian": {"bad_words_ids": [[i] for i in range(1, 60, 2)] + [[2]], "renormalize_logits": True},
+    "m2m-100": {"forced_bos_token_id": 40, "suppress_tokens": [1]},
+}
+FRAMES = dict.fromkeys(("gpt2", "qwen"), "$A") | dict.fromkeys(("llam", "mist", "gemm"), "<s> $A")
+FRAMES |= dict.fromkeys(("xlm-", "mode"), "<s> $A </s>")
 CHAT = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}<s>bot "
 
 
@@ -99,7 +158,9 @@ def write_tokenizer(name, folder):
         (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
         return
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    if name.startswith(("roberta", "bart")):
+    if name == "qwen2":  # transformers reads these files with Qwen's own class.
+        special = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+    if name.startswith(("roberta", "bart", "qwen2")):
         pieces = [*special, "Ġ", *LETTERS, *(f"Ġ{letter}" for letter in LETTERS)]
         (folder / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces)}))
         (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"Ġ {c}\n" for c in LETTERS))
@@ -110,7 +171,7 @@ def write_tokenizer(name, folder):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.add_special_tokens(special)
-    single = {"gpt2": "$A", "llam": "<s> $A", "xlm-": "<s> $A </s>"}.get(name[:4], "$A </s>")
+    single = FRAMES.get(name[:4], "$A </s>")
     ids = [(token, pieces.index(token)) for token in ("<s>", "</s>")]
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single=single, pair=f"{single} </s> $B </s>", special_tokens=ids
@@ -122,10 +183,14 @@ def write_tokenizer(name, folder):
 
 
 def randomise(model, spread=0.4):
+    is_marian = model.config.model_type == "marian"
     for key, tensor in model.state_dict().items():
         if "inv_freq" in key:
             tensor.mul_(0.9)
-        elif tensor.is_floating_point():
+        elif model.config.model_type.startswith("gemma") and "norm" in key:
+            # The model adds 1 to these. At 16 bits, as they are published, that loses nothing.
+            tensor.copy_((spread * torch.randn_like(tensor)).bfloat16())
+        elif tensor.is_floating_point() and not (is_marian and "embed_positions" in key):
             is_scale = tensor.dim() == 1 and key.endswith(("weight", "running_var"))
             tensor.copy_(spread * torch.randn_like(tensor) + is_scale)
 
@@ -137,15 +202,16 @@ def main():
         torch.manual_seed(0)
         kind, folder = getattr(transformers, architecture), FIXTURES / name
         model = kind(kind.config_class(vocab_size=60, **settings))
-        if name == "flan-t5":
+        if name in ("flan-t5", "mt5"):
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         randomise(model)
-        if name == "bart":
-            model.generation_config.update(forced_bos_token_id=0, no_repeat_ngram_size=3)
+        if name in GENERATION:
+            model.generation_config.update(**GENERATION[name])
         model.save_pretrained(folder, max_shard_size="12KB" if name == "llama-3" else "1GB")
         write_tokenizer(name, folder)
         job = {"texts": TEXTS, "searches": SEARCHES if model.can_generate() else []}
-        job["seconds"] = TEXTS[::-1] if name.endswith(("classes", "spans")) else None
+        takes_pairs = name.endswith(("classes", "spans")) and not name.startswith("gpt2")
+        job["seconds"] = TEXTS[::-1] if takes_pairs else None
         if name.startswith("esm"):
             job["texts"] = PROTEINS
             np.save(folder / "contacts.npy", np.float32(reference.contacts(folder, PROTEINS[0])))

@@ -20,7 +20,11 @@ torch.set_grad_enabled(False)
 def load(place):
     config = transformers.AutoConfig.from_pretrained(place)
     kind = getattr(transformers, config.architectures[0])
-    model, report = kind.from_pretrained(place, dtype=torch.float32, output_loading_info=True)
+    # Its default attention would leave Gemma 2's cap on the scores out.
+    how = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    model, report = kind.from_pretrained(
+        place, dtype=torch.float32, output_loading_info=True, **how
+    )
     missing = [name for name in report["missing_keys"] if "pooler" not in name]
     assert not missing, missing
     tokenizer = transformers.AutoTokenizer.from_pretrained(place)
@@ -36,7 +40,8 @@ def outputs(place, texts, seconds=None, searches=()):
     batch = tokenizer(texts, seconds, padding=True, return_tensors="pt")
     if getattr(model.config, "type_vocab_size", 0) < 2:
         batch.pop("token_type_ids", None)
-    extra = {"decoder_input_ids": batch["input_ids"]} if model.config.is_encoder_decoder else {}
+    translates = model.config.is_encoder_decoder and model.can_generate()
+    extra = {"decoder_input_ids": batch["input_ids"]} if translates else {}
     result = model(**batch, **extra)
     spans = "start_logits" in result
     found = {**batch, "logits": torch.stack(result[:2], -1) if spans else result[0]}

@@ -14,6 +14,7 @@ from tests import tiny
 from tests.parity import compare
 from tests.parity.compare import FIXTURES
 from transformer_jax.pretrained import export, tensors
+from transformer_jax.pretrained.family import FAMILIES
 
 
 @pytest.fixture
@@ -83,7 +84,22 @@ def test_weights_are_split_over_files_past_a_limit(tmp_path):
         ("gpt2", {"config": {"activation_function": "mish"}}, "activation_function=mish"),
         ("gpt2", {"config": {"quantization_config": {"bits": 4}}}, "quantization_config"),
         ("bert-words", {"config": {"position_embedding_type": "relative_key"}}, "relative_key"),
-        ("llama-linear", {"config": {"rope_parameters": {"rope_type": "yarn"}}}, "rope_type=yarn"),
+        ("llama-linear", {"config": {"rope_parameters": {"rope_type": "dynamic"}}}, "=dynamic"),
+        ("qwen2", {"config": {"rope_scaling": {"truncate": False}}}, "truncate=False"),
+        ("qwen3", {"config": {"layer_types": ["chunked_attention"] * 3}}, "chunked_attention"),
+        ("qwen3", {"config": {"rope_scaling": {"partial_rotary_factor": 0.5}}}, "partial_rotary"),
+        ("gemma3", {"config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
+        ("gemma3", {"config": {"attn_logit_softcapping": 50}}, "attn_logit_softcapping"),
+        ("modernbert-words", {"config": {"classifier_activation": "silu"}}, "classifier_act"),
+        ("marian", {"config": {"share_encoder_decoder_embeddings": False}}, "share_encoder"),
+        ("marian", {"generation": {"bad_words_ids": [[4, 5]]}}, "bad_words_ids of several"),
+        (
+            "marian",
+            {"weights": lambda _: {"model.encoder.embed_positions.weight": tiny.normal(64, 15)}},
+            "no sinusoids",
+        ),
+        ("m2m-100", {"config": {"pad_token_id": 0}}, "pad_token_id=0"),
+        ("bart-classes", {"config": {"decoder_start_token_id": 0}}, "decoder_start_token_id"),
         ("bart", {"config": {"decoder_ffn_dim": 8}}, "decoder_ffn_dim"),
         ("gpt2", {"generation": {"typical_p": 0.5}}, "typical_p"),
         ("gpt2", {"config": {"n_layer": 1}}, r"has a tensor, h\.1\."),
@@ -165,15 +181,22 @@ def test_an_unknown_name_and_no_network_differ_and_a_download_works_offline(tmp_
 
 
 def test_a_run_that_matches_no_family_is_told_what_is_in_the_way(language_run, tmp_path):
-    with pytest.raises(tj.UserError, match=r"model.qk_norm=True \(llama has False\)"):
+    with pytest.raises(tj.UserError, match=r"model.gated=False \(\w+ has True\)"):
         tj.export(language_run, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
 def test_an_encoder_that_matches_no_family_is_told_its_own_setting():
-    model = tj.ModelConfig(vocabulary=9, activation="squared_relu")
+    model = tj.ModelConfig(vocabulary=9, activation="squared_relu", **FAMILIES["esm"].fixed)
     with pytest.raises(tj.UserError, match=r"model.activation=squared_relu \(esm has gelu\)"):
         export.find_family(model, "masked-lm", tj.TextEncoder)
+
+
+@pytest.mark.parametrize("setting", ["logit_cap", "embedding_skip", "value_embeddings"])
+def test_a_setting_that_llama_lacks_is_named_on_export(setting):
+    model = tj.ModelConfig(vocabulary=9, gated=True, scale_embeddings=False, **{setting: 1})
+    with pytest.raises(tj.UserError, match=rf"nearest: model\.{setting}=\S+ \(llama has \w+\)\."):
+        export.find_family(model, "language-model", tj.LanguageModel)
 
 
 def test_an_export_overwrites_nothing(tmp_path):

@@ -12,7 +12,8 @@ from transformer_jax.utils.settings import flatten
 
 ADJUSTABLE = (
     *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
-    *("context", "max_context", "train_length"),
+    *("context", "max_context", "train_length", "classifier_pooling"),
+    *("rotary_factor", "yarn_context"),
 )
 """The model's settings that the user may still choose."""
 TRAIN_LENGTH = 1024

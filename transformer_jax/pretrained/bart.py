@@ -46,17 +46,10 @@ class TwoStacks(Family):
         return super().config(model) | decoder
 
 
-def _stack(name: str) -> dict[str, str]:
-    return blocks(name, f"~{name}.layers", PARTS) | {
-        f"{name}_stem.positions": f"~{name}.embed_positions",
-        f"{name}_stem.norm": f"~{name}.layernorm_embedding",
-    }
+class TextToText(TwoStacks):
+    """The tables that BART, Marian and M2M-100 share."""
 
-
-class Bart(TwoStacks):
-    name, base = "bart", "model."
-    architectures = dict.fromkeys(("summarisation", "translation"), "BartForConditionalGeneration")
-    fixed = POST_NORM | {"output_bias": True}
+    base = "model."
     keys = shape_keys(12, 1024, 16, 4096, "gelu") | {
         "vocabulary": ("vocab_size", 50265),
         "context": ("max_position_embeddings", 1024),
@@ -64,15 +57,37 @@ class Bart(TwoStacks):
         "tie_embeddings": ("tie_word_embeddings", True),
         "dropout": ("dropout", 0.1),
     }
-    only = {"normalize_before": False, "add_final_layer_norm": False}
-    unused_positions = 2
     modules = {
         "embedding": "~shared|~encoder.embed_tokens|~decoder.embed_tokens",
-        **_stack("encoder"),
-        **_stack("decoder"),
+        **blocks("encoder", "~encoder.layers", PARTS),
+        **blocks("decoder", "~decoder.layers", PARTS),
         "output": "lm_head",
     }
-    ignored = r"(en|de)coder\.version"
+
+    def link(self, weight: str, model: ModelConfig) -> Link | None:
+        if weight == "output_bias":
+            return Link(("final_logits_bias",), spare_axes=1, optional=True)
+        return super().link(weight, model)
+
+
+class Bart(TextToText):
+    name = "bart"
+    architectures = {
+        **dict.fromkeys(("summarisation", "translation"), "BartForConditionalGeneration"),
+        "classification": "BartForSequenceClassification",
+    }
+    fixed = POST_NORM | {"output_bias": True}
+    only = {"normalize_before": False, "add_final_layer_norm": False}
+    unused_positions = 2
+    modules = TextToText.modules | {
+        "encoder_stem.positions": "~encoder.embed_positions",
+        "encoder_stem.norm": "~encoder.layernorm_embedding",
+        "decoder_stem.positions": "~decoder.embed_positions",
+        "decoder_stem.norm": "~decoder.layernorm_embedding",
+        "head.classes.pool": "classification_head.dense",
+        "head.classes.labels": "classification_head.out_proj",
+    }
+    ignored = r"(en|de)coder\.version|final_logits_bias"  # A classifier has no use for the bias.
 
     def settings(self, config: Json) -> dict[str, Any]:
         settings = super().settings(config)
@@ -81,8 +96,3 @@ class Bart(TwoStacks):
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
         return super().config(model) | {"max_position_embeddings": model.context}
-
-    def link(self, weight: str, model: ModelConfig) -> Link | None:
-        if weight == "output_bias":
-            return Link(("final_logits_bias",), spare_axes=1, optional=True)
-        return super().link(weight, model)

@@ -17,7 +17,7 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
-from transformer_jax.pretrained.family import FAMILIES, LEAVES, Link
+from transformer_jax.pretrained.family import FAMILIES, LEAVES, MULTI_LABEL, Link
 from transformer_jax.utils.storage import Folder
 
 SMALL_FILES = (
@@ -61,14 +61,13 @@ class Checkpoint:
     def _default_task(self) -> str:
         """The task of the class that saved the checkpoint."""
         classes = self.family.architectures
-        named = (self.config.get("architectures") or [[*classes.values()][-1]])[0]
+        usual = [*classes.values()][0 if self.family.generates else -1]
+        named = (self.config.get("architectures") or [usual])[0]
         named = named.replace("ForPreTraining", "ForMaskedLM").replace("WithLMHeadModel", "Model")
         tasks = [task for task, name in classes.items() if name == named]
-        if not tasks and named.lower() != f"{self.family.name}model":
+        if not tasks and named.lower() != f"{self.family.name}model".replace("_", ""):
             supported = ", ".join(dict.fromkeys(classes.values()))
             raise UserError(f"{self.path} is a {named}, and transformer-jax supports {supported}.")
-        if self.config.get("problem_type") == "multi_label_classification":
-            raise self.family.unsupported("problem_type", self.config["problem_type"])
         if self._folder.has(sentence_models.MODULES):  # sentence-transformers uses the body alone.
             tasks = list(filter(self.family.is_headless, classes))
             if not tasks:
@@ -77,17 +76,32 @@ class Checkpoint:
 
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of our config that the checkpoint decides."""
+        if task == "classification" and task not in self.family.architectures:
+            raise self._missing(Role.HEAD, None)
         model: dict[str, Any] = self._model | {"tie_embeddings": self._tied()}
+        model |= self.family.task_settings(task)
         model |= self.family.stored_settings(self.tensors.names, self.tensors.read)
         if self.family.is_headless(task):
             model |= sentence_models.read(self._folder, model["context"])
         sections = {"model": model, "decode": {}, "data": {}, "precision": self.tensors.precision}
-        if self.family.generates:
+        if self.family.generates and self.family.head(self.task) and self.family.head(task):
+            self._check_last_token()
+        if self.family.generates and not self.family.head(task):
             by_task = self.config.get("task_specific_params") or {}
             extra = by_task.get(self.family.task_parameters.get(task), {})
             sections["decode"] = generation.decode_settings(self._generation | extra)
             sections["data"] = {"prefix": ((self.config | extra).get("prefix") or "").strip()}
         return sections
+
+    def _check_last_token(self) -> None:
+        """Refuses a classifier for which transformers gives a text's last token another part."""
+        last = self.tokenizer.frame.after[-1:] if self.tokenizer else []
+        if self.family.has_stack("encoder"):
+            for key in ("eos_token_id", "decoder_start_token_id"):
+                if [self.config.get(key, 2)] != last:
+                    raise self.family.unsupported(key, "another token than the last of each text")
+        elif [self.config.get("pad_token_id")] == last:
+            raise self.family.unsupported("pad_token_id", "the last token of each text")
 
     @functools.cached_property
     def _generation(self) -> dict[str, Any]:
@@ -117,6 +131,10 @@ class Checkpoint:
             count = self.config.get("num_labels", 2)
             names = self.config.get("id2label") or {i: f"LABEL_{i}" for i in range(count)}
             facts[head] = [str(names[key]) for key in sorted(names, key=int)]
+        if head == "classes" and self.config.get("problem_type") == MULTI_LABEL:
+            facts["multi_label"] = True
+        if head == "spans" and self.config.get("allow_no_answer"):
+            facts["unanswerable"] = True
         return facts
 
     @functools.cached_property

@@ -18,8 +18,9 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.catalog import ModelClass
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.pretrained import generation, sentence_models, tensors
-from transformer_jax.pretrained.family import FAMILIES, Family, Json
+from transformer_jax.models.encoder import TextEncoder
+from transformer_jax.pretrained import generation, sentence_models, tensors, token_order
+from transformer_jax.pretrained.family import FAMILIES, MULTI_LABEL, Family, Json
 from transformer_jax.utils.storage import TEMPORARY, writing
 
 
@@ -29,13 +30,15 @@ def find_family(model: ModelConfig, task: str, model_class: ModelClass | None) -
     ours, obstacles = model.resolved(), {}
     for name in sorted(FAMILIES, key=lambda name: name != model.family):
         family = FAMILIES[name]
-        if task not in family.architectures:
+        if task not in family.architectures or (family.imposes_tokenizer and name != model.family):
             continue
         constants = family.constants(model)
         stored = family.stored_settings(constants, constants.__getitem__)
-        nearest = ModelConfig.model_construct(**family.settings(family.config(model)), **stored)
-        has_pooler = family.head(task) == "classes" and "head.classes.pool" in family.modules
-        compared = {*architecture, "pooler"} if has_pooler else architecture
+        settings = family.settings(family.config(model)) | family.task_settings(task) | stored
+        nearest = ModelConfig.model_construct(**settings)
+        compared = set(architecture)
+        if model_class is TextEncoder:
+            compared |= _head_settings(family, task, model, nearest)
         obstacles[name] = [
             f"model.{key}={ours[key]} ({name} has {value})"
             for key, value in nearest.resolved().items()
@@ -52,6 +55,19 @@ def find_family(model: ModelConfig, task: str, model_class: ModelClass | None) -
     )
 
 
+def _head_settings(family: Family, task: str, model: ModelConfig, nearest: ModelConfig) -> set[str]:
+    """The settings that shape the head of a task on a `TextEncoder`."""
+    head = family.head(task)
+    if family.is_headless(task) or model.backbone == "decoder":
+        return set()
+    if head is None:  # The head for words.
+        return {"pooler_bias"}
+    if head == "classes" and model.backbone == "encoder":
+        return {"pooler", "pooler_bias", "classifier_pooling"}
+    has_hidden_layer = head == "classes" or "normed" in (model.pooler, nearest.pooler)
+    return {"pooler", "pooler_bias"} if has_hidden_layer else set()
+
+
 def export(
     out: Path,
     family: Family,
@@ -66,6 +82,10 @@ def export(
 ) -> None:
     """Writes the folder `out`, which appears whole or not at all."""
     dtype = next(x.dtype for x in weights.values() if x.ndim > 1)
+    if tokenizer and family.padding_id is not None:
+        tokenizer, weights, decode = token_order.with_padding_at(
+            family.padding_id, tokenizer, weights, decode
+        )
     config = {"pad_token_id": tokenizer and tokenizer.role("pad_token")} | family.config(model)
     config |= {"architectures": [family.architectures[task]], "dtype": dtype.name}
     if model.tie_embeddings and not config.get("tie_word_embeddings", True):
@@ -75,10 +95,16 @@ def export(
             "id2label": dict(enumerate(labels)),
             "label2id": {n: i for i, n in enumerate(labels)},
         }
+    config |= {"problem_type": MULTI_LABEL} if facts.get("multi_label") else {}
+    config |= {"allow_no_answer": True} if facts.get("unanswerable") else {}
     files = {"config.json": config, **family.files(model, facts)}
     if tokenizer:
         files["tokenizer_config.json"] = _tokenizer_config(tokenizer, model)
-    if tokenizer and family.generates:
+    if tokenizer and family.generates and family.head(task):
+        config |= _classifier_ids(tokenizer, family)
+        if (padding := config["pad_token_id"]) is not None:
+            files["tokenizer_config.json"]["pad_token"] = tokenizer.pieces([padding])[0]
+    elif tokenizer and family.generates:
         ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
         ids |= {"decoder_start_token_id": tokenizer.start} if family.has_stack("encoder") else {}
         config |= ids | {"forced_eos_token_id": None}
@@ -108,6 +134,21 @@ def export(
             shutil.rmtree(partial, ignore_errors=True)
 
 
+def _classifier_ids(tokenizer: Tokenizer, family: Family) -> dict[str, int | None]:
+    """The ids by which transformers finds a text's last token, and starts BART's decoder."""
+    if family.has_stack("encoder"):
+        if tokenizer.frame.after[-1:] != [tokenizer.end]:
+            raise UserError(
+                f"A {family.name} classifier needs texts that close with the end token, and "
+                "this tokenizer adds none. Start from a published model."
+            )
+        ends = dict.fromkeys(("eos_token_id", "decoder_start_token_id"), tokenizer.end)
+        return {"pad_token_id": tokenizer.role("pad_token"), **ends}
+    candidates = tokenizer.role("pad_token"), tokenizer.end
+    usable = (x for x in candidates if x is not None and [x] != tokenizer.frame.after[-1:])
+    return {"pad_token_id": next(usable, None), "eos_token_id": tokenizer.end}
+
+
 def _their_tensors(
     family: Family, model: ModelConfig, weights: Weights, base: str, dtype: Any
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -119,10 +160,10 @@ def _their_tensors(
         # Where a tied table has several names, an untied model needs it under each.
         tied = model.tie_embeddings or link.names[0].endswith("lm_head.weight")
         for theirs in link.names[:1] if tied else link.names:
-            parts[theirs.replace("~", base)].append((link.third or 0, name, link))
+            parts[theirs.replace("~", base)].append((link.part, name, link))
     for theirs, found in parts.items():
         arrays = [link.theirs(np.asarray(weights[name])) for _, name, link in sorted(found)]
-        yield theirs, np.concatenate(arrays, axis=-1).astype(dtype)
+        yield theirs, np.concatenate(arrays, axis=found[0][2].output_axis).astype(dtype)
 
 
 def _tokenizer_config(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, Any]:

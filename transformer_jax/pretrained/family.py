@@ -31,6 +31,8 @@ HEADS = {
     "ForObjectDetection": "objects",
 }
 """Our name for the head of each of transformers' classes, by the end of the class's name."""
+MULTI_LABEL = "multi_label_classification"
+"""The `problem_type` of a classifier that gives a text any number of labels."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +44,10 @@ class Link:
     kernel: bool = False
     """A convolution's is [outputs, inputs, *size] there, and [*size, inputs, outputs] here."""
     transposed: bool = False
-    third: int | None = None
-    """Its index in a fused tensor of queries, keys and values."""
+    part: tuple[int, int] = 0, 1
+    """Its index in a tensor that joins several projections' outputs, and how many those are."""
+    offset: int = 0
+    """What the checkpoint's model adds to the tensor, as Gemma's norms add 1 to their scales."""
     unused_rows: int = 0
     """Leading rows of the checkpoint's tensor that we drop."""
     spare_axes: int = 0
@@ -51,10 +55,16 @@ class Link:
     optional: bool = False
     """A constant that is all zeros in a checkpoint that leaves it out."""
 
+    @property
+    def output_axis(self) -> int:
+        """The axis of the checkpoint's tensor along which its parts are joined."""
+        return -1 if self.transposed else 0
+
     def ours(self, tensor: np.ndarray) -> np.ndarray:
         """Converts a checkpoint's tensor to our layout."""
-        if self.third is not None:
-            tensor = np.array_split(tensor, 3, axis=-1)[self.third]
+        tensor = np.array_split(tensor, self.part[1], axis=self.output_axis)[self.part[0]]
+        if self.offset:
+            tensor = tensor.astype(np.float32) + self.offset
         tensor = tensor.reshape(tensor.shape[self.spare_axes :])[self.unused_rows :]
         if self.kernel and tensor.ndim > 2:
             return np.moveaxis(tensor, (0, 1), (-1, -2))
@@ -62,6 +72,8 @@ class Link:
 
     def theirs(self, weight: np.ndarray) -> np.ndarray:
         """Converts our weight to the checkpoint's layout. The caller joins fused tensors."""
+        if self.offset:
+            weight = weight - self.offset
         if self.unused_rows:
             weight = np.pad(weight, ((self.unused_rows, 0), (0, 0)))
         if self.kernel and weight.ndim > 2:
@@ -92,6 +104,10 @@ class Family:
     """A pattern for tensors that transformers does not use for our tasks either."""
     unused_positions: ClassVar[int] = 0
     """Rows at the start of the position table that no token uses."""
+    padding_id: ClassVar[int | None] = None
+    """The id that its models take for padding, if an export must give that id to the pad token."""
+    imposes_tokenizer: ClassVar[bool] = False
+    """Whether transformers reads it with the family's tokenizer, whatever its files say."""
     reads_text: ClassVar[bool] = True
     """Whether its checkpoints have a tokenizer."""
     own_generation: ClassVar[tuple[str, ...]] = ()
@@ -133,6 +149,12 @@ class Family:
         if self.unused_positions:
             found["context"] -= self.unused_positions
         return {"scale_embeddings": False, **self.fixed, **found}
+
+    def task_settings(self, task: str) -> dict[str, Any]:
+        """The model settings that follow from the task."""
+        if not (self.generates and self.head(task)):
+            return {}
+        return {"backbone": "encoder-decoder" if self.has_stack("encoder") else "decoder"}
 
     def more_settings(self, read: Callable[[str], Json]) -> dict[str, Any]:
         """The model settings that are in other files, which `read` gives by name."""
@@ -191,6 +213,20 @@ class Family:
 def blocks(stack: str, theirs: str, parts: Mapping[str, str]) -> dict[str, str]:
     """Table entries for every block of a stack."""
     return {f"{stack}.blocks.#.{ours}": f"{theirs}.#.{name}" for ours, name in parts.items()}
+
+
+def fused(link: Link | None, weight: str, *groups: str) -> Link | None:
+    """Places a link within its tensor. A group names the modules that one tensor joins."""
+    module = weight.split(".")[-2:][0]
+    for names in map(str.split, groups):
+        if link and module in names:
+            return dataclasses.replace(link, part=(names.index(module), len(names)))
+    return link
+
+
+def with_defaults(keys: Mapping[str, tuple[str, Any]], **defaults: Any) -> dict[str, Any]:
+    """A relative's `keys`, with other defaults for some settings."""
+    return {ours: (key, defaults.get(ours, usual)) for ours, (key, usual) in keys.items()}
 
 
 def attention(ours: str, theirs: str, projections: str) -> dict[str, str]:

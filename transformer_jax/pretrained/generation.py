@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.pretrained.family import Json
@@ -10,6 +12,7 @@ KEYS = {
     "beams": "num_beams",
     "length_penalty": "length_penalty",
     "early_stopping": "early_stopping",
+    "renormalize": "renormalize_logits",
     "max_new_tokens": "max_new_tokens",
     "max_length": "max_length",
     "min_new_tokens": "min_new_tokens",
@@ -27,8 +30,8 @@ UNSUPPORTED = {
     **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "num_beam_groups"), 1),
     **dict.fromkeys(("num_return_sequences", "guidance_scale"), 1),
     **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits"), 0),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias")),
+    "encoder_no_repeat_ngram_size": 0,
+    **dict.fromkeys(("force_words_ids", "sequence_bias")),
     **dict.fromkeys(("forced_decoder_ids", "dola_layers")),
     "exponential_decay_length_penalty": None,
 }
@@ -42,6 +45,9 @@ def decode_settings(config: Json) -> dict[str, Any]:
     ]
     if values.get("do_sample") and values.get("num_beams", 1) > 1:
         unsupported.append("do_sample with num_beams")
+    bad_words = values.get("bad_words_ids", [])
+    if any(len(ids) != 1 for ids in bad_words):
+        unsupported.append("bad_words_ids of several tokens")
     if unsupported:
         raise UserError(
             f"This model's generation settings use {unsupported[0]}, which transformer-jax does "
@@ -49,6 +55,9 @@ def decode_settings(config: Json) -> dict[str, Any]:
         )
     settings = {"early_stopping": False, "banned_tokens": ()}
     settings |= {ours: values[key] for ours, key in KEYS.items() if key in values}
+    ends = np.ravel(values.get("eos_token_id", [])).tolist()  # transformers never bans these.
+    if banned := [token for (token,) in bad_words if token not in ends]:
+        settings["banned_tokens"] = (*values.get("suppress_tokens", ()), *banned)
     if "max_new_tokens" in settings:
         settings.pop("max_length", None)
     if "stop_strings" in values:  # They are not exported, since transformers keeps them in a text.

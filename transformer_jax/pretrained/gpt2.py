@@ -3,14 +3,15 @@
 import dataclasses
 
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.pretrained.family import Family, Link, attention, blocks
-
-THIRDS = {"query": 0, "key": 1, "value": 2}
+from transformer_jax.pretrained.family import Family, Link, attention, blocks, fused
 
 
 class Gpt2(Family):
     name, base = "gpt2", "transformer."
-    architectures = {"language-model": "GPT2LMHeadModel"}
+    architectures = {
+        "language-model": "GPT2LMHeadModel",
+        "classification": "GPT2ForSequenceClassification",
+    }
     fixed = {
         "positions": "learned",
         "norm": "layer",
@@ -47,11 +48,14 @@ class Gpt2(Family):
         ),
         "decoder.norm": "~ln_f",
         "output": "lm_head",
+        "head.classes.labels": "score",
     }
     ignored = r"h\.\d+\.attn\.(masked_)?bias"
 
     def link(self, weight: str, model: ModelConfig) -> Link | None:
         """Its matrices are [inputs, outputs], with queries, keys and values side by side."""
         link = super().link(weight, model)
-        third = THIRDS.get(weight.split(".")[-2]) if link else None
-        return link and dataclasses.replace(link, transposed=link.kernel, third=third)
+        if ".blocks." not in weight:
+            return link
+        link = fused(link, weight, "query key value")
+        return link and dataclasses.replace(link, transposed=link.kernel)

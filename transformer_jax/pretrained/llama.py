@@ -1,39 +1,57 @@
-"""Llama 1, 2 and 3, and the models that share their config, such as SmolLM."""
+"""Llama 1, 2 and 3, and the models that share their config, such as SmolLM.
 
-from typing import Any
+Most of today's decoders are subclasses, which state what differs in these tables.
+"""
+
+from typing import Any, ClassVar
 
 from transformer_jax.models.config import ModelConfig
+from transformer_jax.pretrained import rope
 from transformer_jax.pretrained.family import Family, Json, attention, blocks
+
+KEYS: dict[str, tuple[str, Any]] = {
+    "vocabulary": ("vocab_size", 32000),
+    "layers": ("num_hidden_layers", 32),
+    "width": ("hidden_size", 4096),
+    "heads": ("num_attention_heads", 32),
+    "kv_heads": ("num_key_value_heads", None),
+    "head_size": ("head_dim", None),
+    "feed_forward": ("intermediate_size", 11008),
+    "context": ("max_position_embeddings", 2048),
+    "rotary_base": ("rope_theta", 10_000.0),
+    "activation": ("hidden_act", "silu"),
+    "norm_epsilon": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+}
+"""The keys that all of Llama's relatives have."""
+ATTENTION_BIAS = {"attention_bias": ("attention_bias", False)}
+
+
+def decoder_classes(stem: str) -> dict[str, str]:
+    return {
+        "language-model": f"{stem}ForCausalLM",
+        "classification": f"{stem}ForSequenceClassification",
+    }
+
+
+def block_modules(parts: dict[str, str]) -> dict[str, str]:
+    """Table entries for parts of each block."""
+    return blocks("decoder", "~layers", parts)
 
 
 class Llama(Family):
     name, base = "llama", "model."
-    architectures = {"language-model": "LlamaForCausalLM"}
-    fixed = {"positions": "rotary", "gated": True}
-    keys = {
-        "vocabulary": ("vocab_size", 32000),
-        "layers": ("num_hidden_layers", 32),
-        "width": ("hidden_size", 4096),
-        "heads": ("num_attention_heads", 32),
-        "kv_heads": ("num_key_value_heads", None),
-        "head_size": ("head_dim", None),
-        "feed_forward": ("intermediate_size", 11008),
-        "context": ("max_position_embeddings", 2048),
-        "rotary_base": ("rope_theta", 10_000.0),
-        "activation": ("hidden_act", "silu"),
-        "norm_epsilon": ("rms_norm_eps", 1e-6),
-        "attention_bias": ("attention_bias", False),
-        "feed_forward_bias": ("mlp_bias", False),
-        "tie_embeddings": ("tie_word_embeddings", False),
-    }
-    only = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
+    architectures = decoder_classes("Llama")
+    fixed: ClassVar[dict[str, Any]] = {"positions": "rotary", "gated": True}
+    keys = KEYS | ATTENTION_BIAS | {"feed_forward_bias": ("mlp_bias", False)}
+    only: ClassVar[dict[str, Any]] = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
     modules = {
         "embedding": "~embed_tokens",
-        **blocks(
-            "decoder",
-            "~layers",
+        **block_modules(
             {
                 **attention("mixer", "self_attn", "q_proj k_proj v_proj o_proj"),
+                "mixer.query_norm": "self_attn.q_norm",
+                "mixer.key_norm": "self_attn.k_norm",
                 "mixer_norm": "input_layernorm",
                 "feed_forward.gate": "mlp.gate_proj",
                 "feed_forward.up": "mlp.up_proj",
@@ -43,31 +61,19 @@ class Llama(Family):
         ),
         "decoder.norm": "~norm",
         "output": "lm_head",
+        "head.classes.labels": "score",
     }
     ignored = r".*rotary_emb\.inv_freq"
 
+    def rope_parameters(self, config: Json) -> Json:
+        return (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+
     def settings(self, config: Json) -> dict[str, Any]:
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        settings = super().settings({**config, **rope})
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind not in ("default", "linear", "llama3"):
-            raise self.unsupported("rope_type", kind)
-        if kind != "default":
-            settings["rotary_factor"] = rope["factor"]
-        if kind == "llama3":
-            trained = rope["original_max_position_embeddings"]
-            settings["rotary_band"] = (
-                trained / rope["high_freq_factor"],
-                trained / rope["low_freq_factor"],
-            )
-        return settings
+        rotary = self.rope_parameters(config)
+        settings = super().settings({**config, **rotary})
+        if settings.get("qk_norm"):
+            settings["qk_norm_epsilon"] = settings["norm_epsilon"]
+        return settings | rope.scaling_settings(self, rotary, config, settings["context"])
 
     def config(self, model: ModelConfig) -> dict[str, Any]:
-        rope = {"rope_type": "linear", "factor": model.rotary_factor}
-        if model.rotary_band:
-            trained = round(model.rotary_band[1])
-            high, low = (trained / wavelength for wavelength in model.rotary_band)
-            rope |= {"rope_type": "llama3", "original_max_position_embeddings": trained}
-            rope |= {"low_freq_factor": low, "high_freq_factor": high}
-        scaled = model.rotary_band or model.rotary_factor != 1
-        return super().config(model) | {"rope_scaling": rope if scaled else None}
+        return super().config(model) | {"rope_scaling": rope.scaling_config(model)}

@@ -1,10 +1,18 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and mT5."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.pretrained.family import ACTIVATIONS, Family, Json, Link, attention, blocks
+from transformer_jax.pretrained.family import (
+    ACTIVATIONS,
+    Family,
+    Json,
+    Link,
+    attention,
+    blocks,
+    with_defaults,
+)
 
 
 def _stack(name: str, last: int) -> dict[str, str]:
@@ -28,7 +36,7 @@ class T5(Family):
     name, base = "t5", ""
     architectures = dict.fromkeys(("translation", "summarisation"), "T5ForConditionalGeneration")
     fixed = {"positions": "relative", "scale_scores": False}
-    keys = {
+    keys: ClassVar[dict[str, tuple[str, Any]]] = {
         "vocabulary": ("vocab_size", 32128),
         "layers": ("num_layers", 6),
         "decoder_layers": ("num_decoder_layers", None),
@@ -78,3 +86,14 @@ class T5(Family):
         if link and model.gated and ".up." in weight:
             return dataclasses.replace(link, names=(link.names[0].replace(".wi.", ".wi_1."),))
         return link
+
+
+class MT5(T5):
+    name = "mt5"
+    architectures = dict.fromkeys(T5.architectures, "MT5ForConditionalGeneration")
+    keys = with_defaults(T5.keys, vocabulary=250_112, layers=8, heads=6, feed_forward=1024)
+
+    def settings(self, config: Json) -> dict[str, Any]:
+        """Its logits are never scaled, whatever the config says of a tied output layer."""
+        settings = super().settings({"feed_forward_proj": "gated-gelu", **config})
+        return settings | {"scale_logits": False}
