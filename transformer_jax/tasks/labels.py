@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from transformer_jax.data.formats.labels import label_key
 from transformer_jax.errors import UserError, printable
@@ -62,4 +62,17 @@ def class_scores(
         "accuracy": float(right.sum() / count),
         "f1": float(f1[1] if classes == 2 else f1[true + chosen > 0].mean()),
         "matthews": float((right.sum() * count - true @ chosen) / spread) if spread else 0.0,
+    }
+
+
+def multi_label_scores(
+    truth: Bool[np.ndarray, "examples labels"], predicted: Bool[np.ndarray, "examples labels"]
+) -> Scores:
+    """An example is right if all its labels are. F1 is the mean over the labels that occur."""
+    right, counted = (truth & predicted).sum(axis=0), truth.sum(axis=0) + predicted.sum(axis=0)
+    occurs = counted > 0
+    return {
+        "accuracy": float((truth == predicted).all(axis=1).mean()),
+        "f1": float(np.mean(2 * right[occurs] / counted[occurs])) if occurs.any() else 1.0,
+        "micro_f1": float(2 * right.sum() / counted.sum()) if occurs.any() else 1.0,
     }

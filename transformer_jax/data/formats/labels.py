@@ -1,5 +1,8 @@
 """Reads a split's labels, merges their spellings, and refuses cells that are not labels."""
 
+import contextlib
+import itertools
+import json
 import math
 import re
 import unicodedata
@@ -18,6 +21,10 @@ TOTAL = re.compile(
 )
 NO_VALUE = {"nan", "na", "n/a", "#n/a", "null", "none", "?", "-"}
 SCORE_NAMES = {"score", "similarity", "rating"}
+ONE_NUMBER = re.compile(r"\d+,\d+|\d{1,3}(,\d{3})+")
+"""Digits whose commas could be a decimal mark or part the thousands."""
+LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(\d+(?=\s)|[^\s,;|][^,;|]*)""")
+"""An item between brackets, as Python and NumPy print them."""
 
 
 def label_key(label: str) -> str:
@@ -43,6 +50,44 @@ def are_scores(labels: Sequence[str] | set[str]) -> bool:
     """Whether the labels are numbers with fractions, which are predicted by regression."""
     numbers = [number(label) for label in set(labels)]
     return all(map(math.isfinite, numbers)) and not all(n.is_integer() for n in numbers)
+
+
+def json_list(label: str) -> list[str] | None:
+    """The items, if the label is a JSON list."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if label.startswith("["):
+            return [str(item).strip() for item in json.loads(label)]
+    return None
+
+
+def split_labels(cell: str) -> list[str]:
+    """The labels in a list, or between commas, semicolons or bars."""
+    if (items := json_list(cell)) is None and cell.startswith("[") and cell.endswith("]"):
+        items = ["".join(groups) for groups in LIST_ITEM.findall(cell[1:-1])]
+    elif items is None:
+        items = re.split("[,;|]", cell)
+    return [name for item in items if (name := item.strip())]
+
+
+def read_label_lists(rows: Sequence[Located]) -> list[str] | None:
+    """Each record's labels as a JSON list, or None unless some cell clearly holds a list."""
+    cells = [row.record[-1].strip() for row in rows]
+    counts = Counter(cells)
+    if not any(
+        json_list(cell) is not None
+        or (_lists_several(cell, counts, row) and not ONE_NUMBER.fullmatch(cell))
+        for row, cell in zip(rows, cells, strict=True)
+    ):
+        return None
+    lists = list(map(split_labels, cells))
+    for row, names in zip(rows, lists, strict=True):
+        if len(set(names)) < len(names):
+            raise UserError(
+                f"{row.where}: {row.record[-1][:60]!r} repeats a label. List the names or numbers "
+                "of the labels that apply, and not a 0 or 1 for each label."
+            )
+    spelled = iter(one_spelling(list(itertools.chain(*lists))))
+    return [json.dumps([next(spelled) for _ in names], ensure_ascii=False) for names in lists]
 
 
 def read_labels(rows: Sequence[Located]) -> list[str]:
@@ -72,8 +117,8 @@ def _refuse_non_labels(rows: Sequence[Located], labels: list[str]) -> None:
             )
         if _lists_several(label, counts, row):
             raise UserError(
-                f"{row.where}: {label!r} looks like several labels, and each example needs one. "
-                "If it is a number, write it with a decimal point."
+                f"{row.where}: {label!r} looks like several labels. A text may have several, "
+                "written as in 1|2 or [1, 2]. If it is a number, write it with a decimal point."
             )
 
 
@@ -86,8 +131,7 @@ def _is_total(row: Located, labels: list[str]) -> bool:
 
 
 def _lists_several(label: str, counts: Counter[str], row: Located) -> bool:
-    parts = [part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]"))]
-    if len(parts) == 1:
+    if len(parts := split_labels(label)) < 2:
         return False
     if not all(map(str.isdecimal, parts)):
         return label.startswith("[") or all(part in counts for part in parts)

@@ -16,6 +16,7 @@ class Question(NamedTuple):
     context: str
     question: str
     answers: tuple[str, ...]
+    """Empty if the context does not answer the question, as in SQuAD 2."""
     answer_start: int
     """The first answer's offset in the context, in characters."""
 
@@ -62,7 +63,12 @@ def _question(item: dict[str, Any], where: str) -> Question:
         context, question = item["context"], item["question"]
         if not isinstance(question, str):
             raise TypeError
-        answers, start = item.get("answers") or [], item.get("answer_start")
+        listed = item.get("answers")
+        is_empty = (listed.get("text") if isinstance(listed, dict) else listed) == []
+        has_none = item.get("is_impossible") is True or (is_empty and not item.get("answer"))
+        if has_none and isinstance(context, str):
+            return Question(context, question, (), 0)
+        answers, start = listed or [], item.get("answer_start")
         if isinstance(answers, dict):
             answers, start = answers["text"], (answers.get("answer_start") or [None])[0]
         elif answers and isinstance(answers[0], dict):

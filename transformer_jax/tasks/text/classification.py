@@ -1,12 +1,16 @@
-"""One label for a text or a pair of texts, or as in STS-B, one number."""
+"""One label or several for a text or a pair of texts, or as in STS-B, one number."""
 
+import itertools
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import columns, contents, labels, sources
@@ -22,9 +26,11 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.dropout import Key
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.base import Batch, Loss, Result, Samples, Scores, sample_indices
-from transformer_jax.tasks.labels import choose_labels, class_scores, softmax
+from transformer_jax.tasks.labels import choose_labels, class_scores, multi_label_scores, softmax
 from transformer_jax.tasks.loss import cross_entropy
 from transformer_jax.tasks.text.encoder_task import EncoderTask
+
+log = logging.getLogger(__name__)
 
 FIELDS = {2: columns.LABELLED, 3: columns.LABELLED_PAIRS}
 
@@ -33,6 +39,8 @@ class Classification(EncoderTask):
     name = "classification"
     aliases = ("text-classification", "sentiment-analysis", "sentiment")
     head = "classes"
+    higher_is_better = ("accuracy", "f1", "matthews", "micro_f1", "pearson")
+    other_bodies = ("decoder", "encoder-decoder")
     per_example = ("targets", "weights")
     plot = "bars"
 
@@ -40,10 +48,8 @@ class Classification(EncoderTask):
     def read(cls, spec: str, config: DataConfig) -> list[Record]:
         fields = _fields_of(spec, config)
         rows, make = sources.read_located(spec, config, fields), record_maker(fields)
-        return [
-            make((*row.record[:-1], label))
-            for row, label in zip(rows, labels.read_labels(rows), strict=True)
-        ]
+        cells = labels.read_label_lists(rows) or labels.read_labels(rows)
+        return [make((*row.record[:-1], cell)) for row, cell in zip(rows, cells, strict=True)]
 
     @classmethod
     def texts(cls, example: Record) -> Sequence[str]:
@@ -57,7 +63,18 @@ class Classification(EncoderTask):
     @classmethod
     def learn(cls, examples: Sequence[Record], facts: dict[str, Any]) -> dict[str, Any]:
         names, pretrained = {example[-1] for example in examples}, facts.get("classes", [])
-        if labels.are_scores(names):
+        learned = {"pairs": len(examples[0]) == 3}
+        if any(labels.json_list(name) is not None for name in names):
+            label_sets = {frozenset(labels.split_labels(name)) for name in names}
+            if len(label_sets) < 2:
+                raise UserError(
+                    f"All {len(examples)} examples have the labels {min(names)[:40]!r}. List the "
+                    "names or numbers of the labels that apply to each."
+                )
+            classes = choose_labels(frozenset.union(*label_sets), pretrained)
+            learned["multi_label"] = True
+            log.info("A text may have any number of the %d labels.", len(classes))
+        elif labels.are_scores(names):
             classes = pretrained if len(pretrained) == 1 else ["score"]
         elif len(names) < 2 or len(names) > max(20, len(examples) // 2):
             raise UserError(
@@ -66,13 +83,25 @@ class Classification(EncoderTask):
             )
         else:
             classes = choose_labels(names, pretrained)
-        return {"classes": classes, "pairs": len(examples[0]) == 3}
+        return {"classes": classes} | learned
+
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.facts.get("multi_label"))
 
     def as_row(self, example: Record) -> dict[str, Any]:
         return dict(zip(FIELDS[len(example)], example, strict=True))
 
     def targets(self, examples: Sequence[Record]) -> np.ndarray:
         names = [example[-1] for example in examples]
+        if self.is_multi_label:
+            known = set(self.labels)
+            lists = [[name] if name in known else labels.split_labels(name) for name in names]
+            numbers = self.label_ids(name for own in lists for name in own)
+            applies = np.zeros((len(lists), len(self.labels)), bool)
+            for row, own in zip(applies, lists, strict=True):
+                row[[numbers[name] for name in own]] = True
+            return applies
         if len(self.labels) > 1:
             numbers = self.label_ids(names)
             return np.array([numbers[name] for name in names])
@@ -92,8 +121,13 @@ class Classification(EncoderTask):
         dropout_key: Key = None,
         label_smoothing: float = 0.0,
     ) -> Loss:
-        """The cross-entropy, or for a number, the squared error."""
+        """The cross-entropy, or for a number, the squared error.
+
+        Where a text may have several labels, it is the mean of each label's binary cross-entropy.
+        """
         logits = self.example_logits(model, batch, dropout_key)
+        if self.is_multi_label:
+            return _binary_loss(logits, batch["targets"], batch["weights"], label_smoothing)
         if len(self.labels) != 1:
             return cross_entropy(logits, batch["targets"], batch["weights"], label_smoothing)
         errors = logits[..., 0] - batch["targets"]
@@ -106,12 +140,22 @@ class Classification(EncoderTask):
         logits = self.predict_logits(
             model, mesh, {n: self._parts(n, value) for n, value in inputs.items()}
         )
+        if self.is_multi_label:
+            return [self._several(row, decode.threshold) for row in logits]
         if len(self.labels) == 1:
             return [{"score": float(row[0])} for row in logits]
         probabilities = map(softmax, logits)
         return [
             {"label": self.labels[row.argmax()], "score": float(row.max())} for row in probabilities
         ]
+
+    def _several(self, logits: np.ndarray, threshold: float) -> Result:
+        """The labels that apply, the likeliest first, and each label's probability."""
+        chances = _sigmoid(logits)
+        scores = {self.labels[i]: float(chances[i]) for i in np.argsort(-logits, kind="stable")}
+        label, score = next(iter(scores.items()))
+        chosen = [name for name, chance in scores.items() if chance >= threshold]
+        return {"labels": chosen, "scores": scores, "label": label, "score": score}
 
     def _parts(self, number: int, value: Any) -> Sequence[str]:
         """A tab separates the texts of a pair, unless the model is known to take single texts."""
@@ -131,7 +175,11 @@ class Classification(EncoderTask):
         logits = np.array(
             self.predict_logits(model, mesh, dict(enumerate(map(self.texts, examples))))
         )
-        if len(self.labels) == 1:
+        if self.is_multi_label:
+            chosen = _sigmoid(logits) >= self.setup.decode.threshold
+            scores = multi_label_scores(self.targets(examples), chosen)
+            outputs = [", ".join(itertools.compress(self.labels, row)) for row in chosen]
+        elif len(self.labels) == 1:
             scores = {"pearson": _correlation(logits[:, 0], self.targets(examples))}
             outputs = [f"{value:.2f}" for value in logits[:, 0]]
         else:
@@ -149,6 +197,8 @@ class Classification(EncoderTask):
         return result
 
     def show(self, given: Any, result: Result) -> str:
+        if "labels" in result:
+            return "\t".join(map(printable, result["labels"]))
         return f"{printable(result.get('label', ''))}\t{result['score']:.4f}".lstrip("\t")
 
 
@@ -171,6 +221,19 @@ def _fields_of(spec: str, config: DataConfig) -> columns.Fields:
     return FIELDS[
         3 if len(texts) == 2 and not contents.holds_prose(table_columns[-1].values) else 2
     ]
+
+
+def _binary_loss(logits: Array, targets: Array, weights: Array, label_smoothing: float) -> Loss:
+    def summed(wanted: Array) -> Array:
+        return jnp.sum(weights * optax.sigmoid_binary_cross_entropy(logits, wanted).mean(axis=-1))
+
+    exact = targets.astype(jnp.float32)
+    smoothed = exact * (1 - label_smoothing) + label_smoothing / 2
+    return Loss(summed(smoothed), summed(exact), jnp.sum(weights))
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -38,7 +38,8 @@ def frame_texts(
                 others = sum(len(other) for other in parts if other is not part)
                 del part[max(max_length - others, max_length // len(parts)) :]
         ids, types = tokenizer.frame(*parts)
-        rows.append({"ids": ids, "types": types})
+        # A tokenizer that adds no special tokens leaves nothing of an empty text.
+        rows.append({"ids": ids or [tokenizer.end], "types": types or [0]})
     if truncated:
         message = "%d input(s), first number %d, are cut to model.context=%d tokens."
         log.warning(message, len(truncated), truncated[0], context)
@@ -58,4 +59,4 @@ def attention_on_ids(
     attention_views.check_length(len(ids), model.config.context)
     tokens, inputs = spell(tokenizer, ids), [ids, np.ones_like(ids), types]
     weights = attention_views.weights_of_one(model, inputs, TextEncoder.hidden)
-    return attention_views.labelled(weights, encoder=(tokens, tokens))
+    return attention_views.labelled(weights, **dict.fromkeys(weights, (tokens, tokens)))

@@ -63,7 +63,8 @@ class EncoderTask(Task[TextEncoder]):
         else:
             texts = [part for example in train for part in cls.texts(example)]
             tokenizer = Tokenizer(corpus.learn_from(texts, data, sum(map(len, texts))))
-        tokenizer = tokenizer.for_encoders()
+        if setup.model.backbone == "encoder":  # Other bodies read texts as they were trained to.
+            tokenizer = tokenizer.for_encoders()
         facts = cls.learn(examples, known.facts if known else {}) | {holdout.VERSION_FACT: version}
         if setup.model.max_context and version > 1:
             lengths = np.array(cls.example_lengths([*train, *valid], tokenizer), int)
@@ -152,8 +153,16 @@ class EncoderTask(Task[TextEncoder]):
     def example_logits(
         self, model: TextEncoder, batch: Batch, dropout_key: Key
     ) -> Float[Array, "rows examples labels"]:
-        """Returns the head's output at each example's first token, to match `per_example`."""
+        """Returns the head's output for each example, to match `per_example`."""
         segment_ids = jnp.arange(batch[self.per_example[0]].shape[1]) + 1
+        if model.pooling != "first":
+            keys, inputs = (
+                split(dropout_key, 2),
+                (batch["inputs"], batch["segments"], batch.get("types")),
+            )
+            return model.logits(
+                model.pooled(*inputs, segment_ids[None], dropout_key=keys[0]), keys[1]
+            )
         firsts = jnp.argmax(batch["segments"][:, None] == segment_ids[:, None], axis=2)
         return gather_positions(self.logits(model, batch, dropout_key), firsts)
 

@@ -45,6 +45,7 @@ class QuestionAnswering(EncoderTask):
     name = "question-answering"
     aliases = ("qa",)
     head = "spans"
+    higher_is_better = ("f1", "exact_match")
     packs = False  # The softmax is over a whole row.
     per_example = ("starts", "ends", "weights")
 
@@ -55,6 +56,10 @@ class QuestionAnswering(EncoderTask):
     @classmethod
     def texts(cls, example: Question) -> Sequence[str]:
         return example.context, example.question
+
+    @classmethod
+    def learn(cls, examples: Sequence[Question], facts: dict[str, Any]) -> dict[str, Any]:
+        return {} if all(example.answers for example in examples) else {"unanswerable": True}
 
     def windows(self, question: str, context: str) -> Iterator[Window]:
         question_ids, ids = self.tokenizer.encode_batch([question.strip(), context])
@@ -72,8 +77,8 @@ class QuestionAnswering(EncoderTask):
 
     def encode(self, examples: Sequence[Question]) -> Iterator[Arrays]:
         """A window that lacks the whole answer has its own first token as the target."""
-        for context, question, (answer, *_), start in examples:
-            end = start + len(answer)
+        for context, question, answers, start in examples:
+            end = start + len(answers[0]) if answers else 0
             for ids, types, offset, spans in self.windows(question, context):
                 inside = [i for i, span in enumerate(spans) if span[0] < end and span[1] > start]
                 whole = inside and spans[0][0] <= start and spans[-1][1] >= end
@@ -101,8 +106,14 @@ class QuestionAnswering(EncoderTask):
         rows = [{"ids": w.ids, "types": w.types} for group in windows for w in group]
         logits = iter(head_logits(model, mesh, rows))
         results = []
+        allows_none = decode.allow_no_answer
+        allows_none = self.facts.get("unanswerable") if allows_none is None else allows_none
         for (_, context), group in zip(pairs, windows, strict=True):
-            _, score, start, end = max(_best_span(window, next(logits)) for window in group)
+            own = [next(logits) for _ in group]
+            best = max(map(_best_span, group, own))
+            if allows_none:  # Most windows lack the answer, so the one that is least sure decides.
+                best = max(best, min(map(_no_span, group, own)))
+            _, score, start, end = best
             results.append(
                 {"answer": context[start:end], "score": score, "start": start, "end": end}
             )
@@ -112,14 +123,15 @@ class QuestionAnswering(EncoderTask):
         self, model: TextEncoder, mesh: Mesh, examples: Sequence[Question], loss: float
     ) -> tuple[Scores, Samples]:
         inputs = {i: (example.question, example.context) for i, example in enumerate(examples)}
-        outputs = [
-            result["answer"] for result in self.predict(model, mesh, inputs, self.setup.decode)
-        ]
-        return answer_scores([example.answers for example in examples], outputs), [
+        decode, references = self.setup.decode, [example.answers or ("",) for example in examples]
+        if decode.allow_no_answer is None and ("",) in references:
+            decode = decode.replace(allow_no_answer=True)
+        outputs = [result["answer"] for result in self.predict(model, mesh, inputs, decode)]
+        return answer_scores(references, outputs), [
             {
                 "question": examples[i].question,
                 "output": outputs[i],
-                "reference": examples[i].answers[0],
+                "reference": references[i][0],
             }
             for i in sample_indices(len(outputs))
         ]
@@ -151,6 +163,12 @@ def _best_span(window: Window, logits: np.ndarray) -> tuple[float, float, int, i
     first, last = divmod(int(sums.argmax()), len(ends))
     probability = softmax(starts)[first] * softmax(ends)[last]
     return float(sums.max()), float(probability), window.spans[first][0], window.spans[last][1]
+
+
+def _no_span(window: Window, logits: np.ndarray) -> tuple[float, float, int, int]:
+    """The same for no answer, for which the window's first token stands."""
+    candidates = np.vstack([logits[:1], logits[window.offset : window.offset + len(window.spans)]])
+    return float(logits[0].sum()), float(softmax(candidates.T)[:, 0].prod()), 0, 0
 
 
 def answer_scores(truth: Sequence[Sequence[str]], outputs: Sequence[str]) -> Scores:
