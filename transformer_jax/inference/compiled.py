@@ -13,6 +13,10 @@ from transformer_jax.inference.state import Method, State
 from transformer_jax.inference.transfer import Bundle
 from transformer_jax.models.text import Decodable, read_source
 
+CPU_OPTIONS = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+"""A step's operations are too short to pay for being handed to another thread, and run in turn
+they reuse the same few buffers, which stay in the core's cache."""
+
 
 class Programs(NamedTuple):
     """Those that need the model take its arrays first. A state's memory is reused for the next."""
@@ -35,12 +39,15 @@ def compile_for(model: Decodable, mesh: Mesh, method: Method) -> tuple[list[Any]
 
 @functools.lru_cache(maxsize=64)
 def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    jit = functools.partial(jax.jit, compiler_options=CPU_OPTIONS if on_cpu else None)
+
     def compiled(function: Callable[..., Any], **options: Any) -> Any:
         def run(arrays: list[Any], *arguments: Any) -> Any:
             return _sharded(function(structure.unflatten(arrays), *arguments))
 
         run.__name__ = function.__name__
-        return jax.jit(run, **options)
+        return jit(run, **options)
 
     def with_method(function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(function)(lambda model, *rest: function(model, method, *rest))
@@ -59,8 +66,8 @@ def _programs(structure: Any, mesh: Mesh, method: Method) -> Programs:
         compiled(with_method(programs.empty_state), static_argnums=1),
         compiled(with_method(programs.resized), static_argnums=1),
         compiled(encode),
-        jax.jit(admit, donate_argnums=0),
-        jax.jit(deactivate, donate_argnums=0),
+        jit(admit, donate_argnums=0),
+        jit(deactivate, donate_argnums=0),
         compiled(programs.prefill, donate_argnums=1),
         compiled(with_method(programs.advance), donate_argnums=1),
         compiled(with_method(programs.verify), donate_argnums=1),

@@ -41,7 +41,7 @@ def run_encoder(
 def head_logits(
     model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
 ) -> list[Float[np.ndarray, "tokens labels"]]:
-    """For each token of each input, or from a classifier, for its first token alone.
+    """For each token of each input, or from a classifier, one row for the whole input.
 
     Short inputs share a row, so that little is padding.
     """
@@ -79,9 +79,9 @@ def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
 def _logits(
     model: TextEncoder, batch: Any, texts: int | None
 ) -> Float[jax.Array, "batch positions labels"]:
-    """Given the most `texts` in a row, the last block finishes only the first token of each."""
-    segments, firsts = batch["segments"], None
-    if texts:
-        firsts = jnp.argmax(segments[:, None] == jnp.arange(1, texts + 1)[:, None], axis=2)
-    hidden = model.hidden(batch["ids"], segments, batch["types"], wanted=firsts)
+    """Given the most `texts` in a row, for each of those, and otherwise for each token."""
+    inputs = batch["ids"], batch["segments"], batch["types"]
+    hidden = (
+        model.pooled(*inputs, jnp.arange(1, texts + 1)[None]) if texts else model.hidden(*inputs)
+    )
     return sharding.constrain(model.logits(hidden).astype("float32"))

@@ -29,8 +29,9 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, logits: Logits, sequences: Sequences, options: Options, method: Method) -> "Rules":
-        length, rows = sequences.lengths[:, 0], logits.reshape(-1, logits.shape[2])
-        normalisers = jax.nn.logsumexp(rows, axis=1).reshape(logits.shape[:2])
+        # A CPU's product leaves the logits transposed. With the barrier they are turned only once.
+        length, logits = sequences.lengths[:, 0], jax.lax.optimization_barrier(logits)
+        normalisers = jax.nn.logsumexp(logits, axis=2)
         first = length == options.start
         last = (length == options.max_length - 1) & (options.forced_last_token >= 0)
         forced = jnp.where(first, options.forced_first_token, -1)

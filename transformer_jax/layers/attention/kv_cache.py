@@ -142,7 +142,9 @@ class Cache:
             is_new = jnp.arange(capacity) == positions[..., None]
             ancestors = jnp.where(is_new, lane[:, None], ancestors)
             visible = visible[..., None] & (ancestors[..., None] == lane)
-        new = NewTokens(positions, real, index, visible.reshape(*positions.shape, -1), beams)
+        # XLA would compute the mask again for every head of every layer.
+        visible = jax.lax.optimization_barrier(visible.reshape(*positions.shape, -1))
+        new = NewTokens(positions, real, index, visible, beams)
         return new, dataclasses.replace(self, lengths=self.lengths + counts, ancestors=ancestors)
 
     def follow(self, parents: Int[Array, "slots beams"]) -> Self:
