@@ -1,10 +1,11 @@
 """The calls that the commands are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from transformer_jax.config.schema import Config, Overrides, Source, load_config
-from transformer_jax.errors import check_not_redacted
+from transformer_jax.errors import UserError
 from transformer_jax.hardware import process
+from transformer_jax.runs import branch as branching
 from transformer_jax.runs import resume
 from transformer_jax.runs import train as training_run
 from transformer_jax.runs.experiment import Experiment
@@ -12,6 +13,8 @@ from transformer_jax.runs.predictor import Predictor
 from transformer_jax.runs.train import Run
 from transformer_jax.tasks.base import Scores
 from transformer_jax.training import cluster
+from transformer_jax.training.additions import AddedLoss, Additions, OwnOptimizer
+from transformer_jax.training.callbacks import Callback
 from transformer_jax.training.run_folder import RunFolder
 from transformer_jax.utils import logs
 
@@ -63,6 +66,9 @@ def train(
     overrides: Overrides | None = None,
     *,
     distributed: bool = False,
+    optimizer: OwnOptimizer | None = None,
+    added_losses: Mapping[str, AddedLoss] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Trains a model into the folder `out`, or resumes the run that is there.
 
@@ -71,12 +77,56 @@ def train(
     validation scores.
 
         run = tj.train("translation", "runs/ende", {"data.train": "pairs.tsv"})
+
+    `optimizer` is an Optax optimizer, or a function that makes one from the run's schedule, its
+    `steps`, or both. `added_losses` maps names to functions of the model, a batch and a random key,
+    whose results are added to the mean loss. Each of `callbacks` is given a `TrainingEvent` for
+    each row of the metrics.
+
+        tj.train(config, out, optimizer=optax.lion, callbacks=[lambda event: print(event.row)])
     """
-    folder = RunFolder(out)
-    folder.check_path()
+    folder, additions = _checked(out, optimizer, added_losses, callbacks)
     request = resume.read_request(config, overrides or {}, folder)
     _join_hosts(distributed)
-    return training_run.train(request, folder)
+    return training_run.train(request, folder, additions, callbacks)
+
+
+@logs.root_logger_preserved()
+def branch(
+    checkpoint: Source,
+    out: Source,
+    overrides: Overrides | None = None,
+    *,
+    cooldown: bool = True,
+    distributed: bool = False,
+    optimizer: OwnOptimizer | None = None,
+    added_losses: Mapping[str, AddedLoss] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Run:
+    """Trains a new run in `out` that goes on from `RUN/checkpoints/STEP`, or from `RUN`'s latest.
+
+    It has the checkpoint's weights, optimizer state and place in the data. With `cooldown`, the
+    learning rate falls linearly from its value there to 0, by default in a fifth as many steps
+    again. Without, the schedule stays. The other arguments are as for `train`.
+
+        tj.branch("runs/lm/checkpoints/2000", "runs/cooled", {"train.steps": 2500})
+    """
+    folder, additions = _checked(out, optimizer, added_losses, callbacks)
+    _join_hosts(distributed)
+    return branching.branch(checkpoint, folder, overrides or {}, cooldown, additions, callbacks)
+
+
+def _checked(
+    out: Source,
+    optimizer: OwnOptimizer | None,
+    added_losses: Mapping[str, AddedLoss] | None,
+    callbacks: Sequence[Callback],
+) -> tuple[RunFolder, Additions]:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError("callbacks must be a list of functions.")
+    folder = RunFolder(out)
+    folder.check_path()
+    return folder, Additions(optimizer, added_losses or {})
 
 
 @logs.root_logger_preserved()
@@ -88,8 +138,9 @@ def load(
 ) -> Predictor:
     """Loads a model onto all devices, and returns a `Predictor` that can be called on inputs.
 
-    `model` is a run, whose best weights are taken, a Hugging Face folder, or a name on the hub.
-    A list of models with one tokenizer is an ensemble, which averages their probabilities.
+    `model` is a run, whose best weights are taken, its `RUN/checkpoints/STEP`, a Hugging Face
+    folder, or a name on the hub. A list of models with one tokenizer is an ensemble, which averages
+    their probabilities.
 
         tj.load("runs/ende", {"decode.beams": 4})("A dog runs.")
     """
@@ -108,9 +159,7 @@ def evaluate(
 
     tj.evaluate("runs/ende", {"data.test": "test.tsv"})["bleu"]
     """
-    predictor = load(model, overrides, distributed=distributed)
-    check_not_redacted(predictor.config.data.test or predictor.config.data.valid or "")
-    return predictor.evaluate()
+    return load(model, overrides, distributed=distributed).evaluate()
 
 
 def export(model: Source, out: Source, overrides: Overrides | None = None) -> None:

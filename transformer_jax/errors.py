@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 REDACTED = "***"
+MIN_LIKENESS = 0.74
 # The second alternative matches a password that has a slash in it, but not `host:port/`.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+/)[^\s@]*)@")
 _QUERY = re.compile(r"((?:https?|ftp)://[^\s?]*\?)([^\s,]+)", re.IGNORECASE)
@@ -50,8 +51,20 @@ def printable(text: str) -> str:
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or else lists them all."""
+    """A sentence that offers the nearest valid name if one is close, or else lists the choices."""
     names = sorted(valid)
-    if near := difflib.get_close_matches(wrong, names, n=1, cutoff=0.7):
-        return f"Did you mean {near[0]}?"
+    nearest = max(names, key=lambda name: _likeness(wrong, name), default="")
+    if wrong and _likeness(wrong, nearest) >= MIN_LIKENESS:
+        return f"Did you mean {nearest}?"
+    if len({name.partition(".")[0] for name in names if "." in name}) > 1 and len(names) > 20:
+        names = sorted({re.sub(r"\..*", ".*", name) for name in names})
     return f"Choose from: {', '.join(names)}."
+
+
+def _likeness(wrong: str, name: str) -> float:
+    """From 0 to 1. A setting's section, such as `model.`, does not make it like another."""
+    pairs = (wrong, name), (wrong.rpartition(".")[2], name.rpartition(".")[2])
+    whole, last = (
+        difflib.SequenceMatcher(None, a.casefold(), b.casefold()).ratio() for a, b in pairs
+    )
+    return last - (1 - whole) / 100  # Between equal endings, the whole name decides.

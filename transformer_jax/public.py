@@ -1,6 +1,6 @@
 """The public names, each also `transformer_jax.NAME`."""
 
-from transformer_jax.api import evaluate, export, load, prepare, train, tune_process
+from transformer_jax.api import branch, evaluate, export, load, prepare, train, tune_process
 from transformer_jax.config.schema import Config, load_config
 from transformer_jax.data.formats.sources import read_all
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -41,19 +41,20 @@ from transformer_jax.runs.train import Run
 from transformer_jax.sharding import MeshConfig, make_mesh, shard_batch
 from transformer_jax.tasks.base import Loss, Task
 from transformer_jax.tasks.text.encoder_task import EncoderTask
+from transformer_jax.training.callbacks import TrainingEvent
 from transformer_jax.utils.flax import nnx
 
 Rngs = nnx.Rngs
 
 __all__ = [  # noqa: RUF022
     # Training and running
-    "train", "evaluate", "load", "export", "plan", "compare", "tune_process",
+    "train", "branch", "evaluate", "load", "export", "plan", "compare", "tune_process",
     "Run", "Predictor", "Chat", "AttentionMaps", "UserError",
     # A loop of your own
     "prepare", "Experiment", "Config", "load_config", "Tokenizer", "generate",
     "MeshConfig", "make_mesh", "shard_batch",
     # Extending
-    "Task", "EncoderTask", "Loss", "read_all", "register_attention", "Family",
+    "Task", "EncoderTask", "Loss", "read_all", "register_attention", "Family", "TrainingEvent",
     # Models
     "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
     "RecurrentEncoderDecoder", "VisionTransformer", "Swin", "Detr", "SpeechToText", "Forecaster",

@@ -78,7 +78,7 @@ def test_the_final_scores_cover_the_whole_validation_split_up_to_a_cap(
 ):
     changes = {"data.valid": pairs_file}
     assert tiny.train("translation", tmp_path, pairs_file, changes).scores["examples"] == 300
-    monkeypatch.setattr("transformer_jax.runs.train.MAX_SCORED_EXAMPLES", 7)
+    monkeypatch.setattr("transformer_jax.runs.finishing.MAX_SCORED_EXAMPLES", 7)
     assert tiny.train("translation", tmp_path, pairs_file, changes).scores["examples"] == 7
 
 

@@ -43,4 +43,4 @@ def test_a_metric_cannot_overwrite_one_of_the_trainers(name):
 
 
 def test_a_metric_that_is_not_finite_is_left_out_of_the_json():
-    assert task_columns({"a": math.nan, "b": 3.0}, 2.0, "valid_") == {"valid_b": 1.5}
+    assert task_columns({"a": math.nan, "b": 3.0}, 2.0) == {"b": 1.5}

@@ -38,6 +38,8 @@ def without_secrets(config: Config) -> dict[str, Any]:
     for section, name in (key.split(".") for key in PATH_SETTINGS):
         if sections[section][name]:
             sections[section][name] = redact(sections[section][name])
+    for corpus in sections["data"]["corpora"].values():
+        corpus |= {key: redact(corpus[key]) for key in ("train", "valid", "test") if corpus[key]}
     return sections
 
 
@@ -70,7 +72,7 @@ class Experiment:
         """The weights of `model.pretrained`. LoRA, a missing head and new labels start afresh."""
         if self._origin is None:
             return {}
-        same_labels = not self.task.labels or self.task.labels in self._origin.facts.values()
+        same_labels = self.task.has_labels_of(self._origin.facts)
         roles, new = trainer.blueprint.roles, Role.LORA if same_labels else Role.LORA | Role.LABELS
         shapes = trainer.blueprint.sharded_shapes(trainer.mesh)
         shapes = {name: shape for name, shape in shapes.items() if not roles[name] & new}

@@ -23,6 +23,7 @@ from transformer_jax.models.cost import Work
 from transformer_jax.sharding import MeshConfig
 from transformer_jax.tasks.base import Task
 from transformer_jax.training import memory
+from transformer_jax.training.additions import NO_ADDITIONS, Additions
 from transformer_jax.training.memory import Memory
 from transformer_jax.training.step import Trainer
 
@@ -39,7 +40,12 @@ UNKNOWN_RATES = {"teraflops": 100, "bandwidth_gb": 1000, "link_gb": 50}
 
 
 def make_trainer(
-    config: Config, task: Task, steps: int, mesh: sharding.AnyMesh, compute: Compute
+    config: Config,
+    task: Task,
+    steps: int,
+    mesh: sharding.AnyMesh,
+    compute: Compute,
+    additions: Additions = NO_ADDITIONS,
 ) -> Trainer:
     return Trainer(
         task,
@@ -50,6 +56,7 @@ def make_trainer(
         mesh,
         compute,
         deterministic=config.compute.deterministic,
+        additions=additions,
     )
 
 
@@ -84,6 +91,9 @@ class Fitter:
     device_count: int
     capacity: int
     """One device's bytes."""
+    additions: Additions = NO_ADDITIONS
+    steps: int = 1
+    """The run's length, which an optimizer from Python may need."""
 
     def best(self) -> Fit:
         """The fastest choice that fits, or where none does, the smallest."""
@@ -107,7 +117,9 @@ class Fitter:
     def trainer(self, fit: Fit, steps: int, mesh: sharding.AnyMesh) -> Trainer:
         train = self.config.train.replace(accumulate=fit.microbatches)
         compute = dataclasses.replace(self.compute, remat=fit.remat)
-        return make_trainer(self.config.replace(train=train), self.task, steps, mesh, compute)
+        return make_trainer(
+            self.config.replace(train=train), self.task, steps, mesh, compute, self.additions
+        )
 
     def advice(self) -> str:
         """A sentence that names the smallest change with which the step would fit."""
@@ -127,7 +139,12 @@ class Fitter:
     @functools.cached_property
     def _abstract_trainer(self) -> Trainer:
         return make_trainer(
-            self.config, self.task, 1, sharding.abstract_mesh(MeshConfig(), 1), self.compute
+            self.config,
+            self.task,
+            self.steps,
+            sharding.abstract_mesh(MeshConfig(), 1),
+            self.compute,
+            self.additions,
         )
 
     @functools.cached_property
@@ -193,11 +210,23 @@ class Fitter:
         )
 
 
-def fitted_trainer(config: Config, task: Task, batches: Batches, steps: int) -> Trainer:
+def fitted_trainer(
+    config: Config, task: Task, batches: Batches, steps: int, additions: Additions = NO_ADDITIONS
+) -> Trainer:
     """The trainer for this machine's devices. It refuses a run that cannot fit them."""
     compute, (rows, batch) = config.how_to_compute(training=True), peek(batches)
     capacity = devices.running_memory()
-    fitter = Fitter(config, task, compute, task.work(batch), rows, jax.device_count(), capacity)
+    fitter = Fitter(
+        config,
+        task,
+        compute,
+        task.work(batch),
+        rows,
+        jax.device_count(),
+        capacity,
+        additions,
+        steps,
+    )
     fit = fitter.best()
     # Activations count by half, since their formula must never refuse a run that would fit.
     if fit.memory.weights + fit.memory.optimizer + fit.memory.activations // 2 > capacity:

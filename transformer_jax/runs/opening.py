@@ -1,20 +1,20 @@
 """Opens trained models up to their weights: their settings, their task and their origin."""
 
-import itertools
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 
 from transformer_jax.config.schema import Config, Overrides, Source
-from transformer_jax.data.config import DataConfig
+from transformer_jax.data.config import DataConfig, general_key
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.errors import UserError
 from transformer_jax.models.catalog import refuse_ignored
 from transformer_jax.runs.ensembles import check_compatible
 from transformer_jax.tasks.base import HELD_OUT, Task, TaskAssets, find_task
-from transformer_jax.tasks.text.translation import SAMPLE_PAIRS, Translation
 from transformer_jax.training.origins import Origin, SavedRun, open_origin
 from transformer_jax.utils.settings import flatten
 
@@ -22,6 +22,7 @@ ADJUSTABLE = (
     *("task", "decode.", "mesh.", "compute.", "precision"),
     *("model.context", "model.image_size", "model.pooling", "model.unit_embeddings"),
     *("data.test", "data.valid", "data.columns", "data.encoding", "data.bleu_tokenizer"),
+    "data.languages",
     *("data.prefix", "data.season", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
 )
 """The settings that mean something for a model that is already trained."""
@@ -71,9 +72,9 @@ def _open(path: Source, overrides: Overrides) -> Opened:
     saved = Config().overridden(stored)
     config = saved.overridden(requested)
     before = saved.flat()
-    changed = {k: v for k, v in config.flat().items() if k in requested and v != before[k]}
+    changed = {k: v for k, v in config.flat().items() if k in requested and v != before.get(k)}
     for key in changed:
-        if not key.startswith(ADJUSTABLE):
+        if not general_key(key).startswith(ADJUSTABLE):
             raise UserError(f"{key} cannot change once a model is trained. Leave it out.")
     refuse_ignored(task.body, config.model, changed)
     if config.model.positions == "learned" and config.model.context > saved.model.context:
@@ -83,23 +84,25 @@ def _open(path: Source, overrides: Overrides) -> Opened:
         )
     config.check_mesh(jax.device_count(), training=False)
     facts = origin.facts
-    if issubclass(task, Translation) and isinstance(origin, SavedRun) and not facts:
-        facts = task.sentence_facts(_validation_pairs(origin, saved.data))
-        if saved.data.bleu_tokenizer == "13a" and "data.bleu_tokenizer" not in requested:
-            config = config.overridden({"data.bleu_tokenizer": None})  # It was the default.
-    return Opened(config, task(config, TaskAssets(origin.tokenizer, facts)), origin)
+    if isinstance(origin, SavedRun) and not facts:
+        validation = functools.partial(_validation_records, origin, saved.data)
+        facts, settings = task.upgrade(saved, validation)
+        config = config.overridden({k: v for k, v in settings.items() if k not in requested})
+    tokenizer = origin.tokenizer
+    if requested.get("data.test"):  # The file is read as training would read it.
+        variant = task.variant(config.data.replace(train=config.data.test))
+        if "task" not in requested and variant is not task and issubclass(variant, task):
+            return _open(path, {**requested, "task": variant.name})
+        if tokenizer and task.name != origin.task:
+            tokenizer = task.adapt(tokenizer)
+    return Opened(config, task(config, TaskAssets(tokenizer, facts)), origin)
 
 
-def _validation_pairs(run: SavedRun, data: DataConfig) -> list[Record]:
-    """A sample of a run's validation pairs, for a run that does not record what it translates.
-
-    Without any, it is taken for a translator of sentences, as most are.
-    """
-    if data.valid and "://" in data.valid:
-        return []
-    spec, reading = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
-    try:
-        shards = sources.open_shards(spec, reading, sources.PAIRS)
-        return list(itertools.islice(shards[0].records(), SAMPLE_PAIRS))
-    except UserError:
-        return []
+def _validation_records(
+    run: SavedRun, data: DataConfig, fields: tuple[str, ...]
+) -> Iterator[Record]:
+    """The first of a run's validation records, as far as they can be read without the network."""
+    if not (data.valid and "://" in data.valid):
+        spec, reading = (data.valid, data) if data.valid else (run.folder / HELD_OUT, DataConfig())
+        with contextlib.suppress(UserError):
+            yield from sources.open_shards(spec, reading, fields)[0].records()

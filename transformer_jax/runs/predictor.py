@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 
 from transformer_jax import sharding
 from transformer_jax.config.schema import Config, Overrides, Source
-from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats import fasta
 from transformer_jax.data.formats.sources import gather
 from transformer_jax.data.pipeline.chat import has_template
@@ -32,14 +30,13 @@ from transformer_jax.runs import ensembles
 from transformer_jax.runs.chat import Chat, Message
 from transformer_jax.runs.opening import open_draft, open_members
 from transformer_jax.runs.sessions import KeptSession, iterate, outside_session
-from transformer_jax.tasks.base import HELD_OUT, Result, Scores, Task
+from transformer_jax.tasks.base import Result, Scores, Task
+from transformer_jax.tasks.corpora import ScoredCorpus, combined_scores, corpora_to_evaluate
 from transformer_jax.tasks.text.generation import Write
 from transformer_jax.training import memory
 from transformer_jax.training.evaluation import Evaluator
 from transformer_jax.training.origins import Origin, SavedRun
 from transformer_jax.utils.storage import absolute
-
-log = logging.getLogger(__name__)
 
 LINES_AT_ONCE = 2048
 MAX_CHARACTERS = 10_000_000
@@ -266,32 +263,27 @@ class Predictor:
 
     def evaluate(self) -> Scores:
         """Scores `data.test`, or without one, a run's validation split."""
-        examples = self._examples()
-        loss, weight = self.mean_loss(examples)
-        counted = {self.task.weighs: round(weight)} if self.task.weighs else {}
-        scores = self.task.assess(self.model, self.mesh, examples, loss)[0]
-        return {"examples": len(examples), **counted, "loss": loss, **scores}
+        run = self.origin.folder if isinstance(self.origin, SavedRun) else None
+        corpora = corpora_to_evaluate(self.task, run)
+        return combined_scores(corpora, list(map(self._evaluate, corpora)))
 
-    def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
-        """The mean loss, and the number of tokens or examples that it is over."""
-        batches = self.task.batches(examples, self.config.train.batch)
+    def _evaluate(self, corpus: ScoredCorpus) -> Scores:
+        task, examples = corpus.task, corpus.examples
+        loss, weight = self.mean_loss(examples, task)
+        counts = {"examples": len(examples)} | ({task.weighs: round(weight)} if task.weighs else {})
+        scores = task.assess(self.model, self.mesh, examples, loss)[0]
+        return counts | corpus.loss_scores(loss, weight) | scores
+
+    def mean_loss(self, examples: Sequence[Any], task: Task | None = None) -> tuple[float, float]:
+        """The mean loss, and the number of tokens or examples that it is over.
+
+        In a mixture, `task` is that of the examples' corpus.
+        """
+        batches = (task or self.task).batches(examples, self.config.train.batch)
         if isinstance(self.model, Ensemble):
             return ensembles.mean_loss(self.task, self.model, self.mesh, batches)
         scorer = Evaluator(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
         return scorer(weights_of(self.model), batches)
-
-    def _examples(self) -> Sequence[Any]:
-        data = self.config.data
-        if data.test:
-            return self.task.read(data.test, data)
-        if self.task.splits_itself:
-            return self.task.read(data.training_path, data)
-        if not isinstance(self.origin, SavedRun):
-            raise UserError("There is nothing to score. Add data.test=FILE to the command.")
-        log.warning("There is no data.test, so these are the scores of the validation split.")
-        if data.valid:
-            return self.task.read(data.valid, data)
-        return self.task.read(self.origin.folder / HELD_OUT, DataConfig())
 
 
 def _check_sizes(inputs: Mapping[int, Any]) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax
 
 from transformer_jax.config import presets
 from transformer_jax.config.schema import (
+    ALTERNATIVES,
     PATH_SETTINGS,
     SPLITS,
     Config,
@@ -21,6 +22,7 @@ from transformer_jax.config.schema import (
     load_config,
     user_settings,
 )
+from transformer_jax.data.config import general_key
 from transformer_jax.errors import UserError, check_not_redacted, redact
 from transformer_jax.training import checkpoints
 from transformer_jax.training.run_folder import CHECKPOINTS, CONFIG, FACTS, RunFolder
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.tokens", "train.minutes", "train.patience"),
     *("mesh.", "compute.", "precision", "train.accumulate"),
-    *("train.log_every", "train.eval_every", "train.checkpoint_"),
+    *("train.log_every", "train.eval_every", "train.checkpoint_", "train.keep_", "train.tracker"),
     *("train.profile_step", "train.peak_teraflops"),
     *("decode.", "data.bleu_tokenizer", "data.max_skipped"),
     *set(PATH_SETTINGS) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
@@ -71,6 +73,13 @@ def read_request(source: Source | Config, overrides: Overrides, folder: RunFolde
     return Request(config, frozenset(keys), preset)
 
 
+def request_on(saved: Config, overrides: Overrides) -> Request:
+    """The request for a run's own config, with some changes."""
+    keys = set(flatten(overrides))
+    keys |= {key for group in ALTERNATIVES if keys.intersection(group) for key in group}
+    return Request(saved.overridden(overrides), frozenset(keys), None)
+
+
 def _describes_machine(key: str) -> bool:
     return key.startswith("mesh.") or key in DEVICE_CHOICES
 
@@ -93,7 +102,7 @@ def request_facts(request: Request, config: Config) -> dict[str, Any]:
     fitted = {
         key: requested[key]
         for key in requested
-        if requested[key] != chosen[key] and key not in PATH_SETTINGS
+        if requested[key] != chosen[key] and general_key(key) not in PATH_SETTINGS
     }
     return {"preset": request.preset, "fitted": fitted}
 
@@ -120,16 +129,20 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
     """The saved config with the user's changes. Raises for any that would make another run."""
     facts, old = folder.facts, saved.flat()
     changes = _changes(request, saved, facts)
+    if saved.train.select_by == "loss":  # Otherwise it changes the scores that rank the steps.
+        may_change: tuple[str, ...] = (*MAY_CHANGE, "train.scored_examples")
+    else:
+        may_change = MAY_CHANGE
     refused = [
         key
         for key, value in changes.items()
-        if not key.startswith(MAY_CHANGE)
+        if not (key in old and general_key(key).startswith(may_change))
         and not (key in PATH_SETTINGS and redact(str(value)) == old[key])
     ]
     if refused == ["task"] and _task_for_data(request, saved) == saved.task:
         refused, changes["task"] = [], saved.task
     if refused:
-        differences = ", ".join(f"{key} ({old[key]} there, {changes[key]} here)" for key in refused)
+        differences = ", ".join(f"{k} ({old.get(k)} there, {changes[k]} here)" for k in refused)
         raise UserError(
             f"{folder} is a run with other settings: {differences}. Choose another --out, "
             f"or resume it as it was, with {folder / CONFIG} as the config."
@@ -137,8 +150,9 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
     # Decoding settings go on top by themselves, so that asking for beams turns sampling off.
     decode = {key: changes.pop(key) for key in list(changes) if key.startswith("decode.")}
     config = saved.overridden(old | changes | _mesh(request, saved)).overridden(decode)
-    for key in SPLITS:
-        check_not_redacted(config.flat()[key] or "")
+    for key, value in config.flat().items():
+        if general_key(key) in SPLITS:
+            check_not_redacted(value or "")
     if not _is_same_machine(saved, config, facts):
         config = with_automatic_choices(request, config)
     _report_kept(request, config, facts)
@@ -147,7 +161,7 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
 
 def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> None:
     requested, fitted = request.config.flat(), facts.get("fitted", {})
-    kept = {k: v for k, v in config.flat().items() if v != requested[k] and k not in fitted}
+    kept = {k: v for k, v in config.flat().items() if v != requested.get(k) and k not in fitted}
     if kept:
         listed = " ".join(f"{key}={value}" for key, value in kept.items())
         log.info("These settings come from the run, not the config: %s", redact(listed))
@@ -161,15 +175,14 @@ def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[
         keys |= {key for key in new if not _describes_machine(key)}
     if new["model.context"] in (None, "auto"):
         keys.discard("model.context")
-    requested_before = old | facts.get("fitted", {})
-    return {k: v for k, v in new.items() if k in keys and v not in (old[k], requested_before[k])}
+    before = old | facts.get("fitted", {})
+    return {k: v for k, v in new.items() if k in keys and v not in (old.get(k), before.get(k))}
 
 
 def _task_for_data(request: Request, saved: Config) -> str:
     """The task that a new run would get, since the data may select a variant of it."""
-    config = (
-        request.config if request.config.data.train else request.config.replace(data=saved.data)
-    )
+    names_data = request.config.data.train or request.config.data.corpora
+    config = request.config if names_data else request.config.replace(data=saved.data)
     return config.suited_to_data().task
 
 
@@ -232,7 +245,9 @@ def earlier_choices(saved: Config, config: Config, folder: RunFolder) -> dict[st
     return {key: value for key, value in choices.items() if old[key] == new[key] == "auto"}
 
 
-def check_data(folder: RunFolder, fingerprints: Mapping[str, str]) -> None:
+def check_data(
+    folder: RunFolder, fingerprints: Mapping[str, str], may_differ: Collection[str] = ()
+) -> None:
     saved = folder.facts.get("fingerprints")
     if saved is None:
         copies = (checkpoint.fingerprints for checkpoint in checkpoints.readable(folder))
@@ -244,7 +259,7 @@ def check_data(folder: RunFolder, fingerprints: Mapping[str, str]) -> None:
             "--out."
         )
     for key, fingerprint in saved.items():
-        if fingerprints.get(key) != fingerprint:
+        if general_key(key) not in may_differ and fingerprints.get(key) != fingerprint:
             raise UserError(
                 f"{key} does not hold what {folder} was trained with. Give the same data, from "
                 "any place, or choose another --out."

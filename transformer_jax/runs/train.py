@@ -1,30 +1,29 @@
 """A run from start to end: checks, the loop, and the report."""
 
+import contextlib
 import dataclasses
-import logging
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 
-from transformer_jax.config.schema import Overrides
+from transformer_jax.config.schema import Config, Overrides
 from transformer_jax.errors import UserError, redact
-from transformer_jax.report import run_report
-from transformer_jax.runs import comparison, fitting, resume
+from transformer_jax.runs import comparison, finishing, fitting, resume
 from transformer_jax.runs.experiment import Experiment, without_secrets
-from transformer_jax.runs.predictor import Predictor
 from transformer_jax.tasks.base import Scores, TaskAssets
-from transformer_jax.training import checkpoints, cluster
-from transformer_jax.training.checkpoints import Progress
+from transformer_jax.tasks.corpora import validation_corpora
+from transformer_jax.training import checkpoints, cluster, trackers, validation
+from transformer_jax.training.additions import NO_ADDITIONS, Additions
+from transformer_jax.training.callbacks import Callback
+from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.lease import Lease
-from transformer_jax.training.loop import Loop
+from transformer_jax.training.loop import Loop, Start
 from transformer_jax.training.metrics import Row, read_rows
 from transformer_jax.training.origins import SavedRun
-from transformer_jax.training.run_folder import CONFIG, REPORT, SCORES, RunFolder
+from transformer_jax.training.run_folder import CHECKPOINTS, CONFIG, REPORT, RunFolder
 from transformer_jax.training.step import Trainer
-
-log = logging.getLogger(__name__)
-
-MAX_SCORED_EXAMPLES = 5000
-"""The final scores are on the whole validation split, or on this many spread evenly over it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,98 +45,141 @@ class Run:
     def metrics(self) -> list[Row]:
         return read_rows(RunFolder(self.path))
 
+    @property
+    def checkpoints(self) -> dict[int, str]:
+        """The path of each kept checkpoint, by step. `load` and `branch` take such a path."""
+        steps = sorted(checkpoints.saved_steps(RunFolder(self.path)))
+        return {step: f"{self.path}/{CHECKPOINTS}/{step}" for step in steps}
 
-def train(request: resume.Request, folder: RunFolder) -> Run:
+
+def train(
+    request: resume.Request,
+    folder: RunFolder,
+    additions: Additions = NO_ADDITIONS,
+    callbacks: Sequence[Callback] = (),
+) -> Run:
     """Trains or resumes a run. Nothing is written to the folder until every check has passed."""
-    resuming = bool(checkpoints.saved_steps(folder))
-    experiment, trainer = (_resumed if resuming else _new)(request, folder)
-    data, lease = experiment.data, Lease(folder)
-    valid = experiment.task.batches(data.valid, experiment.config.train.batch)
-    pretrained = {} if resuming else experiment.pretrained_weights(trainer)
-    settings = without_secrets(experiment.config)
-    choices = {
-        "train.accumulate": trainer.config.microbatches,
-        "mesh.fsdp": trainer.mesh.shape["fsdp"],
-    }
-    facts = {"fingerprints": data.fingerprints, **resume.machine_facts(choices)}
-
-    def claim() -> None:
-        lease.acquire()
-        if resuming:
-            folder.write_settings(settings)
-            folder.update_facts(**facts, saved=True)
-        else:
-            origin = resume.request_facts(request, experiment.config)
-            folder.begin(settings, experiment.task.files(data), facts | origin)
-
-    try:
-        cluster.on_first_host(claim)
-        if not folder.has(CONFIG):
-            raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
-        progress = Loop(trainer, data.batches, valid, folder, lease).run(pretrained)
-        cluster.on_first_host(lambda: folder.update_facts(steps=progress.steps))
-        return _report(experiment, folder, progress, choices)
-    finally:
-        lease.release()
-
-
-def _new(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Trainer]:
-    """Sets up a new run. It may replace a run that never saved, but no other files."""
-    folder.settings()  # Refuses a newer format.
-    if not (is_ours := bool(folder.facts)):
-        folder.check_free({})
+    if checkpoints.saved_steps(folder):
+        experiment, trainer = continued(request, resume.saved_config(folder), folder, additions)
+        return run(experiment, trainer, folder, callbacks, {}, None)
+    if "branch" in folder.facts:
+        raise UserError(f"{folder} is a branch without a checkpoint. Run `branch` for it again.")
+    check_free(folder, {})
     request.config.check_mesh(jax.device_count(), training=True)
     experiment = Experiment(request.config.suited_to_data())
-    if not is_ours:
-        folder.check_free(experiment.task.files(experiment.data))
-    return experiment, _fitted_trainer(experiment, {})
+    check_free(folder, experiment.task.files(experiment.data))
+    trainer = _fitted_trainer(experiment, {}, additions)
+    facts = resume.request_facts(request, experiment.config)
+    return run(
+        experiment, trainer, folder, callbacks, experiment.pretrained_weights(trainer), facts
+    )
 
 
-def _resumed(request: resume.Request, folder: RunFolder) -> tuple[Experiment, Trainer]:
-    saved = resume.saved_config(folder)
+def check_free(folder: RunFolder, files: Mapping[str, str]) -> None:
+    """A new run may replace a run that never saved, but no other files."""
+    folder.settings()  # Refuses a newer format.
+    if not folder.facts:
+        folder.check_free(files)
+
+
+def continued(
+    request: resume.Request,
+    saved: Config,
+    folder: RunFolder,
+    additions: Additions,
+    other_data: Collection[str] = (),
+) -> tuple[Experiment, Trainer]:
+    """Sets up a run that goes on from a checkpoint of `folder`. `other_data` may have changed."""
     config, origin = resume.resumed_config(request, saved, folder), SavedRun(folder)
     config.check_mesh(jax.device_count(), training=True)
     same_tokenizer = redact(saved.data.tokenizer or "") == redact(config.data.tokenizer or "")
     assets = TaskAssets(origin.tokenizer, origin.facts) if same_tokenizer else None
     experiment = Experiment(config, assets)
-    resume.check_data(folder, experiment.data.fingerprints)
+    resume.check_data(folder, experiment.data.fingerprints, other_data)
     try:
         choices = resume.earlier_choices(saved, config, folder)
-        return experiment, _fitted_trainer(experiment, choices)
+        trainer = _fitted_trainer(experiment, choices, additions)
     except UserError:  # What suited the run before may not fit now.
         experiment.config = resume.with_automatic_choices(request, experiment.config)
-        return experiment, _fitted_trainer(experiment, {})
+        trainer = _fitted_trainer(experiment, {}, additions)
+    if latest := next(checkpoints.readable(folder), None):
+        additions.check(latest.progress.additions, trainer.trained_shapes, folder.path)
+    return experiment, trainer
 
 
-def _fitted_trainer(experiment: Experiment, choices: Overrides) -> Trainer:
+def _fitted_trainer(experiment: Experiment, choices: Overrides, additions: Additions) -> Trainer:
     config = experiment.config.overridden(choices) if choices else experiment.config
+    validation.check_select_by(validation_corpora(experiment.task, experiment.data), config.train)
+    if config.train.minutes and additions.takes_steps:
+        raise UserError(
+            "Under train.minutes the steps are not known when the optimizer is made. Make it a "
+            "function of the schedule alone, or give train.steps."
+        )
+    if config.train.tracker:
+        trackers.library(config.train.tracker)
     batches = experiment.data.batches
-    return fitting.fitted_trainer(config, experiment.task, batches, experiment.steps)
+    return fitting.fitted_trainer(config, experiment.task, batches, experiment.steps, additions)
 
 
-def _report(
-    experiment: Experiment, folder: RunFolder, progress: Progress, choices: Overrides
+def run(
+    experiment: Experiment,
+    trainer: Trainer,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    start: Start,
+    new_facts: Mapping[str, Any] | None,
 ) -> Run:
-    config, origin = experiment.config, SavedRun(folder)
-    merged = config.overridden({"model.lora_rank": 0, **choices})
-    task = type(experiment.task)(merged, experiment.task.assets)
-    best = Predictor(merged, task, origin)
-    valid = experiment.data.valid
-    count = min(MAX_SCORED_EXAMPLES, len(valid))
-    log.info("Scoring %s of %s validation examples.", f"{count:,}", f"{len(valid):,}")
-    examples = [valid[i * len(valid) // count] for i in range(count)]
-    loss = progress.best_loss
-    if loss is None or origin.loaded_step != progress.best_step:
-        loss = best.mean_loss(examples)[0]
-    task_scores, samples = task.assess(best.model, best.mesh, examples, loss)
-    samples += task.samples(best.model, best.mesh, examples)
-    scores = {"step": origin.loaded_step, "examples": len(examples), "loss": loss, **task_scores}
+    """Claims the folder and trains. `new_facts` are for a new run's `run.json`, or else None."""
+    config, data, lease = experiment.config, experiment.data, Lease(folder)
+    corpora = validation_corpora(experiment.task, data)
+    validator = validation.Validator(trainer, corpora, config.how_to_compute(training=False))
+    settings, additions = without_secrets(config), trainer.additions
+    choices = {
+        "train.accumulate": trainer.config.microbatches,
+        "mesh.fsdp": trainer.mesh.shape["fsdp"],
+    }
+    facts = {"fingerprints": data.fingerprints, **resume.machine_facts(choices)}
+    facts |= {"own_optimizer": additions.optimizer is not None, "added_losses": [*additions.losses]}
 
-    def write() -> None:
-        folder.write_json(SCORES, scores)
-        title = f"{folder.path.rpartition('/')[2]}: {config.task}"
-        summary = comparison.summary(folder)._replace(scores=scores)
-        folder.write(REPORT, run_report.render(title, summary, samples))
+    def claim() -> None:
+        lease.acquire()
+        if new_facts is None:
+            folder.write_settings(settings)
+            folder.update_facts(**facts, saved=True)
+        else:
+            folder.begin(settings, experiment.task.files(data), {**facts, **new_facts})
 
-    cluster.on_first_host(write)
-    return Run(folder.path, scores)
+    try:
+        cluster.on_first_host(claim)
+        if not folder.has(CONFIG):
+            raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
+        with _tracking(config.train, folder) as tracker:
+            loop = Loop(trainer, data.batches, validator, folder, lease, callbacks, tracker)
+            progress = loop.run(start)
+            if config.train.minutes:
+                cluster.on_first_host(lambda: folder.update_facts(steps=progress.steps))
+            scores = finishing.finish(experiment, folder, progress, validator, choices)
+            if tracker:
+                numbers = {k: v for k, v in scores.items() if isinstance(v, int | float)}
+                tracker.add({"step": progress.step} | {f"best_{k}": v for k, v in numbers.items()})
+        return Run(folder.path, scores)
+    finally:
+        lease.release()
+
+
+@contextlib.contextmanager
+def _tracking(config: TrainConfig, folder: RunFolder) -> Iterator[trackers.Tracker | None]:
+    """The first host's tracker. One that is new to a run gets the rows so far."""
+    if not (config.tracker and cluster.is_first_host()):
+        yield None
+        return
+    keys, earlier_rows = folder.facts.get("trackers", {}), []
+    if config.tracker not in keys:
+        keys[config.tracker], earlier_rows = uuid.uuid4().hex, read_rows(folder)
+        folder.update_facts(trackers=keys)
+    name, settings = folder.path.rpartition("/")[2], comparison.summary(folder).settings
+    tracked = trackers.TrackedRun(keys[config.tracker], config.tracker_project, name, settings)
+    with trackers.Tracker(config.tracker, tracked) as tracker:
+        for row in earlier_rows:
+            tracker.add(row)
+        yield tracker

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from typing_extensions import TypeVar
 
-from transformer_jax.data.config import DataConfig
+from transformer_jax.data.config import MAIN, DataConfig
 from transformer_jax.data.formats import fasta
 from transformer_jax.data.io import files
 from transformer_jax.data.pipeline.batches import Batches, BatchSize
@@ -80,6 +80,11 @@ class TrainingData:
     valid: Sequence[Any]
     fingerprints: dict[str, str]
     """A digest of the files behind each data setting. A run resumes only if none has changed."""
+    valid_by_corpus: Mapping[str, Sequence[Any]] | None = None
+    """The same examples as `valid`, by the name of their corpus, if the task mixes corpora."""
+
+    def valid_of(self, corpus: str) -> Sequence[Any]:
+        return self.valid if self.valid_by_corpus is None else self.valid_by_corpus[corpus]
 
 
 class Task(abc.ABC, Generic[Model]):
@@ -93,6 +98,8 @@ class Task(abc.ABC, Generic[Model]):
     aliases: ClassVar[tuple[str, ...]] = ()
     body: ClassVar[str]
     """The kind of model, such as "encoder". Tasks with the same body can start from each other."""
+    other_bodies: ClassVar[tuple[str, ...]] = ()
+    """Further kinds of model that this task can start from, as its `model.backbone`."""
     weighs: ClassVar[str | None] = None
     """What `Loss.weight` counts, such as "tokens", if `evaluate` should report that count."""
     reads_text: ClassVar[bool] = True
@@ -107,7 +114,7 @@ class Task(abc.ABC, Generic[Model]):
     """How `predict --plot` draws the results."""
     higher_is_better: ClassVar[tuple[str, ...]] = ()
     """Names of scores of `assess`, or of `Loss.metrics`. Each validation logs them, and
-    `train.select_by` can name them. `NAME/PART` is the score `NAME` on a part of the data."""
+    `train.select_by` can name them."""
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     """The same, for scores such as an error rate."""
     keeps_outputs: ClassVar[bool] = False
@@ -136,6 +143,9 @@ class Task(abc.ABC, Generic[Model]):
     def labels(self) -> list[str]:
         """The name of each output of the model's head, if they have names."""
         return []
+
+    def has_labels_of(self, facts: Mapping[str, Any]) -> bool:
+        return not self.labels or self.labels in facts.values()
 
     # Predicting
 
@@ -229,6 +239,11 @@ class Task(abc.ABC, Generic[Model]):
         return cls
 
     @classmethod
+    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
+        """Returns another model's tokenizer with what this task needs, such as a template."""
+        return tokenizer
+
+    @classmethod
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
@@ -280,6 +295,10 @@ class Task(abc.ABC, Generic[Model]):
         """Returns tables for a comparison, by title, from the outputs that several runs keep."""
         return {}
 
+    def scored_bytes(self, examples: Sequence[Any]) -> int:
+        """Returns the size of the text that the loss is over, if bits per byte are to be given."""
+        return 0
+
     def tokens(self, batch: Batch) -> Array:
         """Returns how many tokens, padding aside, the last stack reads. Throughput counts these."""
         return (batch.get("segments", batch["weights"]) > 0).sum()  # type: ignore[no-any-return]
@@ -288,9 +307,10 @@ class Task(abc.ABC, Generic[Model]):
         """Returns the text of each file that the task keeps in a run folder, by file name."""
         texts = self.tokenizer.files() if self.reads_text else {}
         texts = texts | {FACTS: json.dumps(self.facts)}
-        if not (self.setup.data.valid or self.splits_itself):
-            rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in data.valid)
-            texts[HELD_OUT] = "".join(f"{row}\n" for row in rows)
+        for corpus in self.setup.data.each_corpus():
+            if not (corpus.valid or self.splits_itself) and (held := data.valid_of(corpus.name)):
+                rows = (json.dumps(self.as_row(example), ensure_ascii=False) for example in held)
+                texts[held_out_name(corpus.name)] = "".join(f"{row}\n" for row in rows)
         return texts
 
     def as_row(self, example: Any) -> dict[str, Any]:
@@ -303,6 +323,11 @@ class Task(abc.ABC, Generic[Model]):
             f"The task {cls.name} only predicts, as it defines no `{method}`. Train or score the "
             f"model with another task; `predict --task {cls.name}` can then use that run."
         )
+
+
+def held_out_name(corpus: str) -> str:
+    """The file in which a run keeps the examples that it held out of a corpus."""
+    return HELD_OUT if corpus == MAIN else f"held-out.{corpus}.jsonl"
 
 
 def _register(task: type[Task], names: Sequence[str]) -> None:

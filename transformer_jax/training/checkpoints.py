@@ -54,6 +54,13 @@ class Progress:
     """The time that the run has trained for."""
     best_step: int | None = None
     best_loss: float | None = None
+    """The validation loss at the best step."""
+    best_by_corpus: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    """Each corpus's `loss_scores` at the best step."""
+    ranking: list[list[Any]] = dataclasses.field(default_factory=list)
+    """The best validations, best first. Each is its `validation.rank`, and then its step."""
+    milestones: list[int] = dataclasses.field(default_factory=list)
+    """The steps that `train.keep_every` has kept."""
     stale: int = 0
     """The number of validations since the best one."""
     total: float = 0.0
@@ -61,6 +68,15 @@ class Progress:
     """The loss summed since the last logged row, and its weight."""
     task_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     """The task's `Loss.metrics`, summed over the same steps."""
+    additions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The `Additions.record` of the optimizer and the losses that came from Python."""
+    callback_state: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kept_steps(self) -> set[int]:
+        """The steps whose checkpoints stay, however many later ones there are."""
+        ranked = (entry[-1] for entry in self.ranking)
+        return {*ranked, *self.milestones, *filter(None, [self.best_step])}
 
 
 def by_name(tree: Any) -> dict[str, Any]:
@@ -298,10 +314,14 @@ def restore_newest(folder: RunFolder, abstract: Any) -> tuple[Any, Progress] | N
     )
 
 
+def none_yet(folder: RunFolder) -> UserError:
+    return UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
+
+
 def read_best(folder: RunFolder, read: Callable[[Checkpoint], T]) -> T:
     """Reads the best checkpoint. Before any validation, that is the latest."""
     if not (steps := saved_steps(folder)):
-        raise UserError(f"{folder} has no checkpoint yet. Let it train, then try again.")
+        raise none_yet(folder)
     intact = {checkpoint.step: checkpoint.progress for checkpoint in readable(folder)}
     # A newer checkpoint without a record may have been the best, so its damage is reported too.
     unknown = [step for step in steps if step > max(intact, default=0)]

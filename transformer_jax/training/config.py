@@ -35,6 +35,10 @@ class TrainConfig(Settings):
     """The share of each target that is spread over all classes."""
     average: Rate = 0.0
     """The decay of a moving average of the weights, which is what is validated and loaded."""
+    select_by: str = "loss"
+    """The validation score that picks the best checkpoint and stops early, such as `bleu`."""
+    scored_examples: Whole = 500
+    """The most examples on which each validation computes the task's own scores. 0 skips those."""
     patience: Whole = 5
     """Stops after this many validations without a new best. 0 never stops."""
     log_every: Count = 10
@@ -45,6 +49,14 @@ class TrainConfig(Settings):
     """Steps between checkpoints, beside those by the clock."""
     checkpoint_minutes: Positive | None = None
     """The most time between checkpoints. By default from 3 to 60, as a save's cost allows."""
+    keep_best: Count = 1
+    """How many of the best checkpoints are kept."""
+    keep_every: Count | None = None
+    """Steps between checkpoints that are kept for good, to load or to branch from."""
+    tracker: Literal["wandb", "mlflow"] | None = None
+    """Also sends the metrics to Weights & Biases or MLflow. Each is an extra."""
+    tracker_project: str = "transformer-jax"
+    """The project of Weights & Biases, or the experiment of MLflow."""
     profile_step: Count | None = None
     """Records a profiler trace of five steps, starting with this one."""
     peak_teraflops: Positive | None = None

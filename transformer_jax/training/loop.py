@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -17,8 +17,9 @@ from transformer_jax.hardware.compute import peak_flops
 from transformer_jax.models.blueprint import Weights
 from transformer_jax.tasks.base import Batch
 from transformer_jax.training import checkpoints, cluster, memory, signals
-from transformer_jax.training.checkpoints import Progress
-from transformer_jax.training.evaluation import Evaluator, sharded_batches
+from transformer_jax.training.callbacks import Callback, Callbacks
+from transformer_jax.training.checkpoints import Checkpoint, Progress
+from transformer_jax.training.evaluation import sharded_batches
 from transformer_jax.training.lease import Lease
 from transformer_jax.training.length import MAX_STEPS, Pacer
 from transformer_jax.training.meter import Meter
@@ -28,10 +29,14 @@ from transformer_jax.training.progress import ProgressBar
 from transformer_jax.training.run_folder import EVENTS, RunFolder
 from transformer_jax.training.saver import Saver
 from transformer_jax.training.step import StepMetrics, Trainer, TrainState
+from transformer_jax.training.trackers import Tracker
+from transformer_jax.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
 PROFILED_STEPS = 5
+Start = Weights | Checkpoint
+"""The weights that do not start at random, or the checkpoint of another run to go on from."""
 
 
 @contextlib.contextmanager
@@ -45,62 +50,82 @@ def _explaining_out_of_memory() -> Iterator[None]:
 
 
 class Loop:
-    """Trains from a folder's newest intact checkpoint, or from step 0 if it has none."""
+    """Trains from a folder's newest intact checkpoint, or from a `Start` if it has none."""
 
     def __init__(
-        self, trainer: Trainer, train: Batches, valid: Batches, folder: RunFolder, lease: Lease
+        self,
+        trainer: Trainer,
+        train: Batches,
+        validator: Validator,
+        folder: RunFolder,
+        lease: Lease,
+        callbacks: Sequence[Callback] = (),
+        tracker: Tracker | None = None,
     ) -> None:
         assert isinstance(trainer.mesh, Mesh)
         self.trainer, self.config, self.mesh = trainer, trainer.config, trainer.mesh
-        self.train, self.valid, self.folder, self.lease = train, valid, folder, lease
-        self.evaluator = Evaluator(
-            trainer.task, trainer.blueprint, self.mesh, self.config.microbatches
-        )
-        self.progress = Progress()
+        self.train, self.validator, self.folder, self.lease = train, validator, folder, lease
+        self.callbacks, self.tracker = Callbacks(callbacks, trainer, validator), tracker
         self._compiled: dict[Any, Any] = {}
         self._unread: deque[tuple[StepMetrics, float]] = deque()
+        self._stopped_by_callback = False
 
     @property
     def finished(self) -> bool:
         out_of_patience = 0 < self.config.patience <= self.progress.stale
         return out_of_patience or self.progress.step >= self.progress.steps
 
-    def run(self, pretrained: Weights) -> Progress:
-        """Trains to the end. `pretrained` has the weights that do not start at random."""
+    def run(self, start: Start) -> Progress:
+        """Trains to the end."""
         began = time.monotonic()
         with _explaining_out_of_memory():
-            self._restore_or_start(pretrained)
-        self.pacer = Pacer(self.config, self.progress, self.trainer.steps, began)
+            restored = checkpoints.restore_newest(self.folder, self.trainer.abstract_state)
+            self.state, self.progress = restored or self._first_state(start)
+        progress = self.progress
+        self.pacer = Pacer(self.config, progress, self.trainer.steps, began)
         if self.finished:
-            log.info("This run ended at step %d. Raise train.steps to go on.", self.progress.step)
-            return self.progress
+            length = "train.minutes" if self.config.minutes else "train.steps"
+            log.info("This run ended at step %d. Raise %s to go on.", progress.step, length)
+            return progress
+        if restored:
+            log.info("Resuming from step %d.", progress.step)
         with signals.StopRequests() as requests, contextlib.ExitStack() as cleanup:
             self._open(cleanup)
+            if progress.step and not restored:  # From here on, a branch does not need its parent.
+                self._save()
             with _explaining_out_of_memory():
                 stop = self._train(requests)
         if stop:
-            log.warning("Saved step %d and stopped. The same command resumes.", self.progress.step)
+            log.warning("Saved step %d and stopped. The same command resumes.", progress.step)
             signals.stop_as(stop)
-        if self.progress.step < self.progress.steps:
-            log.info("Stopped early: no new best in %d validations.", self.progress.stale)
-        return self.progress
+        if self._stopped_by_callback:
+            log.info("A callback stopped the run at step %d.", progress.step)
+        elif progress.step < progress.steps:
+            message = "Stopped early: no new best %s in %d validations."
+            log.info(message, self.config.select_by, progress.stale)
+        return progress
 
-    def _restore_or_start(self, pretrained: Weights) -> None:
-        self.state: TrainState
-        if restored := checkpoints.restore_newest(self.folder, self.trainer.abstract_state):
-            self.state, self.progress = restored
-        else:
-            self.state = self.trainer.initial_state(pretrained)
+    def _first_state(self, start: Start) -> tuple[TrainState, Progress]:
+        trainer = self.trainer
+        if not isinstance(start, Checkpoint):
+            additions = trainer.additions.record(trainer.trained_shapes, trainer.steps)
+            return trainer.initial_state(start), Progress(additions=additions)
+        state = checkpoints.restore_state(start.folder, start.step, trainer.abstract_state)
+        parent = start.progress
+        return state, Progress(
+            start.step, additions=parent.additions, callback_state=parent.callback_state
+        )
 
     def _open(self, cleanup: contextlib.ExitStack) -> None:
-        if step := self.progress.step:
-            log.info("Resuming from step %d.", step)
+        step, steps = self.progress.step, self.progress.steps
         self.saver = cleanup.enter_context(Saver(self.folder, self.progress))
         self.outputs: tuple[MetricsLog, ProgressBar] | None = None
         if cluster.is_first_host():
             self.outputs = (
                 cleanup.enter_context(contextlib.closing(MetricsLog(self.folder, step))),
-                cleanup.enter_context(contextlib.closing(ProgressBar(step, self.progress.steps))),
+                cleanup.enter_context(
+                    contextlib.closing(ProgressBar(step, steps, self.validator.is_greedy))
+                ),
             )
         self.profiler = cleanup.enter_context(contextlib.ExitStack())
         peak = (self.config.peak_teraflops or 0) * 1e12 or peak_flops()
@@ -114,7 +139,7 @@ class Loop:
                 self._compiled_step(next(self._batches(step, step + 1)))
         batches = self._batches(progress.step, MAX_STEPS if pacer.timing else progress.steps)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
-        while not (self.finished or stop):
+        while not (self.finished or stop or self._stopped_by_callback):
             self._profile(progress.step + 1)
             with self.meter.waiting_for_data():
                 batch = next(batches)
@@ -133,10 +158,13 @@ class Loop:
                 save |= not pacer.timing
             if self.finished:
                 pacer.fix()
-            is_best = progress.best_step == progress.step
+            if self._due(config.keep_every):
+                progress.milestones = [*progress.milestones, progress.step]
+            is_last = stop or self.finished or self._stopped_by_callback
             if stop:
                 self.saver.hurry()
-            if stop or save or is_best or self.finished or self._due(config.checkpoint_every):
+            is_kept = progress.step in progress.kept_steps
+            if is_last or save or is_kept or self._due(config.checkpoint_every):
                 self._save()
                 saved_at = time.monotonic()
         return stop
@@ -188,32 +216,36 @@ class Loop:
                 self.outputs[1].advance(step, self.progress.steps)
 
     def _log(self, validate: bool) -> None:
-        """Logs one row, which holds the validation loss too if that is due."""
+        """Logs one row, which holds a validation too if that is due."""
         self._read_results()
         progress = self.progress
         row: Row = {"step": progress.step, "loss": progress.total / (progress.weight or 1)}
-        row |= self.meter.read() | {"learning_rate": float(self.last.learning_rate)}
+        row |= self.meter.read()
+        if self.trainer.additions.follows_schedule:
+            row["learning_rate"] = float(self.last.learning_rate)
         if math.isfinite(self.last.gradient_norm):  # In float16 it overflows now and then.
             row["gradient_norm"] = float(self.last.gradient_norm)
         row |= task_columns(progress.task_metrics, progress.weight)
         progress.total, progress.weight, progress.task_metrics = 0.0, 0.0, {}
         with self.meter.paused():
             if validate:
-                with self.pacer.validating():
-                    row |= self._validate()
+                row |= self._validate()
+            row, self._stopped_by_callback = self.callbacks(row, progress, self.state)
+            if self._stopped_by_callback and not validate:
+                row |= self._validate()
             self.saver.check()
             for output in self.outputs or ():
                 output.add(row)
+            if self.tracker:
+                self.tracker.add(row)
 
     def _validate(self) -> Row:
-        total, weight, task_metrics = self.evaluator.sums(self.state.eval_weights, self.valid)
-        loss, progress = total / (weight or 1), self.progress
-        if not math.isfinite(loss):
-            self._diverged(progress.step)
-        progress.stale += 1
-        if progress.best_loss is None or loss < progress.best_loss:
-            progress.best_step, progress.best_loss, progress.stale = progress.step, loss, 0
-        return {"valid_loss": loss, **task_columns(task_metrics, weight, "valid_")}
+        with self.pacer.validating():
+            row = self.validator(self.state.eval_weights)
+        if not math.isfinite(row["valid_loss"]):
+            self._diverged(self.progress.step)
+        self.validator.note(row, self.progress)
+        return row
 
     def _save(self) -> None:
         self._read_results()

@@ -16,6 +16,8 @@ from transformer_jax.utils.storage import Folder, StorageError, writing
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+VALID = "valid_"
+"""Goes before the name of each column that a validation gives."""
 TRAINER_COLUMNS = {
     *("step", "loss", "learning_rate", "gradient_norm"),
     *("tokens_per_second", "flops_per_second", "data_wait", "utilisation"),
@@ -26,11 +28,16 @@ UPLOAD_SECONDS = 60
 
 def read_rows(folder: Folder) -> list[Row]:
     """Reads `metrics.jsonl`, without any line that a crash has cut short or zeroed."""
+    return [row for row in read_objects(folder, METRICS) if "step" in row]
+
+
+def read_objects(folder: Folder, name: str) -> list[Row]:
+    """The whole lines of a file of JSON objects, or none if it is missing."""
     rows = []
-    for line in folder.read(METRICS).split(b"\n") if folder.has(METRICS) else []:
+    for line in folder.read(name).split(b"\n") if folder.has(name) else []:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
+    return [row for row in rows if isinstance(row, dict)]
 
 
 def add_sums(sums: Mapping[str, float], more: Mapping[str, Any]) -> dict[str, float]:
@@ -38,21 +45,16 @@ def add_sums(sums: Mapping[str, float], more: Mapping[str, Any]) -> dict[str, fl
     return {**sums, **{name: sums.get(name, 0.0) + float(x) for name, x in more.items()}}
 
 
-def task_columns(sums: Mapping[str, float], weight: float, prefix: str = "") -> Row:
-    """A task's summed metrics per unit of weight. JSON has no NaN, so one is left out.
+def check_column(name: str, source: str) -> None:
+    if name in TRAINER_COLUMNS or name.startswith(VALID):
+        raise UserError(f"The trainer logs {name} itself. Rename that entry of {source}.")
 
-    `NAME/PART` is a sum over a part of the data, and is divided by `weight/PART` if there is one.
-    """
+
+def task_columns(sums: Mapping[str, float], weight: float) -> Row:
+    """A task's summed metrics per unit of weight. JSON has no NaN, so one is left out."""
     for name in sums:
-        if name in TRAINER_COLUMNS or name.startswith("valid_"):
-            raise UserError(f"The trainer logs {name} itself. Rename that entry of Loss.metrics.")
-    row = {}
-    for name, total in sums.items():
-        metric, _, part = name.partition("/")
-        divisor = sums.get(f"weight/{part}", weight or 1)
-        if divisor and math.isfinite(total) and not (part and metric == "weight"):
-            row[prefix + name] = total / divisor
-    return row
+        check_column(name, "Loss.metrics")
+    return {name: x / (weight or 1) for name, x in sums.items() if math.isfinite(x)}
 
 
 def _event(row: Row | None) -> bytes:

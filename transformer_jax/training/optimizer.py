@@ -44,6 +44,8 @@ class OptimizerConfig(Settings):
     """Steps of linear rise. In a schedule that ends with the run, at most a tenth of the run."""
     cooldown: Share = 0.6
     """The last share of a trapezoid, in which the rate falls linearly."""
+    cooldown_start: Whole | None = None
+    """Or the step from which it falls. `branch` sets this."""
     floor: Share = 0.0
     """The share of the rate that a trapezoid or cosine ends on."""
 
@@ -59,7 +61,9 @@ class Phases(NamedTuple):
     def of(cls, config: OptimizerConfig, steps: int) -> "Phases":
         endless = config.schedule in ("inverse_sqrt", "constant")
         warmup = config.warmup if endless else min(config.warmup, steps // 10)
-        return cls(steps, max(warmup, 1), max(round(config.cooldown * steps), 1))
+        start = config.cooldown_start
+        cooldown = round(config.cooldown * steps) if start is None else steps - start
+        return cls(steps, max(warmup, 1), max(cooldown, 1))
 
 
 def make_schedule(config: OptimizerConfig, length: int | Phases) -> optax.Schedule:

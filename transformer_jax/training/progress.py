@@ -7,7 +7,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from transformer_jax.training.metrics import Row
+from transformer_jax.training.metrics import VALID, Row
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,8 @@ LINE_SECONDS = 15
 
 
 class ProgressBar:
-    def __init__(self, step: int, steps: int) -> None:
+    def __init__(self, step: int, steps: int, is_greedy: bool = False) -> None:
+        self._note = " (greedy decoding)" if is_greedy else ""
         console = Console(stderr=True)
         self._live = console.is_terminal or console.is_jupyter
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -46,8 +47,14 @@ class ProgressBar:
         if not self._live and now - self._shown > LINE_SECONDS:
             log.info("Step %d/%d: %s", step, self._steps, text)
             self._shown = now
-        if "valid_loss" in row:
-            log.info("Step %d/%d: validation loss %.4f", step, self._steps, row["valid_loss"])
+        if scores := [
+            f"{name.removeprefix(VALID)} {value:.{4 if abs(value) < 10 else 2}f}"
+            for name, value in row.items()
+            if name.startswith(VALID)
+        ]:
+            log.info(
+                "Step %d/%d: validation %s%s", step, self._steps, ", ".join(scores), self._note
+            )
 
     def close(self) -> None:
         if self._live:

@@ -13,6 +13,7 @@ from transformer_jax.utils.yaml_files import read_yaml
 FORMAT_VERSION = 1
 CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"
 METRICS, EVENTS, REPORT, SCORES = "metrics.jsonl", "tensorboard", "report.html", "scores.json"
+OUTPUTS = "validation-outputs.jsonl"
 
 
 def check_version(version: object, where: str) -> None:
@@ -57,7 +58,7 @@ class RunFolder(Folder):
         """Raises if a new run would overwrite a file here. Other files may share the folder."""
         if self.local and os.path.isfile(self.path):
             raise UserError(f"{self} is a file. Choose a folder for the run.")
-        for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, *names):
+        for name in (CONFIG, FACTS, CHECKPOINTS, METRICS, EVENTS, REPORT, SCORES, OUTPUTS, *names):
             if self.has(name):
                 raise UserError(f"{self} is not a run, but has a {name}. Choose another folder.")
 

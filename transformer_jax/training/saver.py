@@ -36,7 +36,7 @@ def checkpoint_interval(paused: float, busy: float, bucket_bytes: int) -> float:
 
 
 class Saver:
-    """Keeps the two latest checkpoints, and the step that each of them records as the best.
+    """Keeps the two latest checkpoints, and the steps that each of them records as worth keeping.
 
     The second latest stays because Google Drive can lose a file after it has been read back.
     """
@@ -131,10 +131,10 @@ class Saver:
                 ) from error
             before, self._last_verified = self._last_verified, checkpoint.progress
             kept = {
-                self._last_verified.step,
-                self._last_verified.best_step,
+                checkpoint.step,
                 before.step,
-                before.best_step,
+                *checkpoint.progress.kept_steps,
+                *before.kept_steps,
             }
             for step in set(checkpoints.finished_steps(self._folder)) - kept:
                 self._folder.remove_tree(f"{CHECKPOINTS}/{step}")

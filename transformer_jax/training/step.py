@@ -17,6 +17,7 @@ from transformer_jax.layers import auxiliary
 from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Batch, Loss, Task
+from transformer_jax.training.additions import NO_ADDITIONS, Additions
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.optimizer import (
     OptimizerConfig,
@@ -107,6 +108,7 @@ class Trainer:
     mesh: sharding.AnyMesh
     compute: Compute = DEFAULT
     deterministic: bool = False
+    additions: Additions = NO_ADDITIONS
 
     @property
     def scale_loss(self) -> bool:
@@ -124,11 +126,14 @@ class Trainer:
             options["xla_allow_excess_precision"] = False
         return options
 
-    @functools.cached_property
+    @property
     def optimizer(self) -> optax.GradientTransformation:
         return self._optimizer_for(self.steps)
 
-    def _optimizer_for(self, length: int | Phases) -> optax.GradientTransformation:
+    def _optimizer_for(self, length: int | Phases) -> Any:
+        if self.additions.optimizer is not None:
+            schedule = make_schedule(self.optimizer_config, length)
+            return self.additions.make_optimizer(schedule, self.steps)
         return make_optimizer(self.optimizer_config, length, self.compute, self.blueprint.roles)
 
     @functools.cached_property
@@ -142,6 +147,10 @@ class Trainer:
             )
         return trained
 
+    @property
+    def trained_shapes(self) -> dict[str, Any]:
+        return self._trained(self.blueprint.shapes)
+
     def _trained(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self.trained}
 
@@ -149,12 +158,13 @@ class Trainer:
     def abstract_state(self) -> TrainState:
         """The state's shapes and shardings.
 
-        A weight's EMA and optimizer state share its sharding.
+        A weight's EMA and optimizer state share its sharding, where they have its shape.
         """
         weights = self.blueprint.sharded_shapes(self.mesh)
 
         def with_sharding(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            owner = weights.get(getattr(path[-1], "key", ""))
+            named = (weights.get(getattr(part, "key", "")) for part in path)
+            owner = next((w for w in named if w is not None and w.shape == x.shape), None)
             named_sharding = sharding.sharding(self.mesh) if owner is None else owner.sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named_sharding)
 
@@ -204,6 +214,7 @@ class Trainer:
         def objective(weights: Weights, microbatch: Batch, key: Key) -> tuple[Array, Loss]:
             model = self.blueprint.merge(state.weights | weights)
             loss = training_loss(self.task, model, microbatch, key, self.config.label_smoothing)
+            loss = self.additions.added_to(loss, model, microbatch, key)
             return loss.objective * scale, loss
 
         def gradient(microbatch: Batch, index: Array) -> tuple[Weights, Loss]:
@@ -219,7 +230,8 @@ class Trainer:
         normaliser = 1 / (jnp.where(loss.weight > 0, loss.weight, 1) * scale)
         gradients = jax.tree.map(lambda x: x * normaliser, summed_gradients)
         norm = optax.tree.norm(gradients)
-        new, finite = self._update(state, gradients, length), jnp.isfinite(norm)
+        new = self._update(state, gradients, length, loss.objective * scale * normaliser)
+        finite = jnp.isfinite(norm)
         if self.scale_loss:
             new = _rescaled(state, new, overflowed=~finite)
             finite = new.loss_scale > 2**-24
@@ -236,9 +248,14 @@ class Trainer:
         )
         return new._replace(step=state.step + 1), metrics
 
-    def _update(self, state: TrainState, gradients: Weights, length: int | Phases) -> TrainState:
+    def _update(
+        self, state: TrainState, gradients: Weights, length: int | Phases, mean_loss: Array
+    ) -> TrainState:
+        """Some of Optax's optimizers read the loss, which they call `value`."""
         trained = self._trained(state.weights)
-        updates, optimizer = self._optimizer_for(length).update(gradients, state.optimizer, trained)
+        updates, optimizer = self._optimizer_for(length).update(
+            gradients, state.optimizer, trained, value=mean_loss
+        )
         weights, ema = state.weights | optax.apply_updates(trained, updates), state.average
         if ema is not None:
             # The decay starts low, so that the EMA soon forgets the random initial weights.

@@ -87,7 +87,7 @@ def _tested(runs: Mapping[str, Samples], bleu_tokenizer: str | None) -> Samples:
     table = [{"run": name} for name in results.pop("System")]
     for name, column in zip(metrics, results.values(), strict=True):
         for row, (_, texts), result in zip(table, systems, column, strict=True):
-            # For equal outputs, sacreBLEU counts no resample as more extreme, and so finds p near 0.
+            # For equal outputs, sacreBLEU counts no resample as more extreme, and gives p near 0.
             p_value = 1.0 if texts == systems[0][1] else result.p_value
             row[f"{name}, with its 95% interval"] = f"{result.score:.2f} ± {result.ci:.2f}"
             row[f"p of {name}"] = "" if result.p_value is None else f"{p_value:.3f}"

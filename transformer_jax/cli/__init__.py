@@ -10,15 +10,17 @@ import gc
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import transformer_jax as tj
+from transformer_jax.cli.examples import EXAMPLES, next_command
 from transformer_jax.config import presets as preset_files
 from transformer_jax.errors import UserError, printable
 
@@ -28,6 +30,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 NEW_FILES = {"data.encoding": "utf-8"}
@@ -44,22 +47,64 @@ ModelNames = Annotated[
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Distributed = Annotated[bool, typer.Option("--distributed", help="Join a cluster of hosts.")]
+RunFolder = Annotated[str, typer.Option(metavar="RUN", help="The run's folder.")]
 
 
-@app.command()
+def _command(function: Callable[..., None]) -> Callable[..., None]:
+    """Registers a command, with its examples at the end of its help."""
+    lines = (f"  transformer-jax {function.__name__} {x}" for x in EXAMPLES[function.__name__])
+    return app.command(epilog="\b\nExamples:\n" + "\n".join(map(str.rstrip, lines)))(function)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        import importlib.metadata
+
+        print(f"transformer-jax {importlib.metadata.version('transformer-jax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """The options that come before a command."""
+
+
+@_command
 def train(
     config: ConfigName,
-    out: Annotated[str, typer.Option(metavar="RUN", help="The run's folder.")],
+    out: RunFolder,
     settings: Pairs = None,
     distributed: Distributed = False,
 ) -> None:
     """Train a model, or resume the run that is in RUN."""
     tj.tune_process()
-    run = tj.train(config, out, _overrides(settings), distributed=distributed)
-    _print(_table({**run.scores, "report": run.report}))
+    _show_run(tj.train(config, out, _overrides(settings), distributed=distributed), out)
 
 
-@app.command()
+@_command
+def branch(
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="CHECKPOINT", help="RUN/checkpoints/STEP, or RUN for its last.")
+    ],
+    out: RunFolder,
+    settings: Pairs = None,
+    cooldown: Annotated[bool, typer.Option(help="Let the learning rate fall to 0.")] = True,
+    distributed: Distributed = False,
+) -> None:
+    """Go on from a checkpoint in a new run, and cool it down."""
+    tj.tune_process()
+    overrides = _overrides(settings)
+    _show_run(
+        tj.branch(checkpoint, out, overrides, cooldown=cooldown, distributed=distributed), out
+    )
+
+
+@_command
 def evaluate(
     model: ModelNames,
     settings: Pairs = None,
@@ -72,7 +117,7 @@ def evaluate(
     _print(json.dumps(scores) if as_json else _table(scores))
 
 
-@app.command()
+@_command
 def predict(
     model: ModelNames,
     settings: Pairs = None,
@@ -122,7 +167,7 @@ def predict(
         _print(render(line, answer).translate(escapes))
 
 
-@app.command()
+@_command
 def score(
     model: ModelNames,
     settings: Pairs = None,
@@ -147,7 +192,7 @@ def score(
             _print(f"{logprob:.4f}\t{result['tokens']}")
 
 
-@app.command()
+@_command
 def chat(
     model: ModelNames,
     settings: Pairs = None,
@@ -168,7 +213,7 @@ def chat(
         prompt()
 
 
-@app.command()
+@_command
 def serve(
     model: ModelNames,
     settings: Pairs = None,
@@ -182,7 +227,7 @@ def serve(
     server.serve(tj.load(_members(model), NEW_FILES | _overrides(settings)), host=host, port=port)
 
 
-@app.command()
+@_command
 def attention(
     model: ModelName,
     out: Annotated[str, typer.Option(metavar="FILE", help="A page (.html) or a picture (.png).")],
@@ -206,7 +251,7 @@ def attention(
     _print(out)
 
 
-@app.command()
+@_command
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
     out: Annotated[str, typer.Option(metavar="FILE", help="The page (.html).")],
@@ -216,7 +261,7 @@ def report(
     _print(out)
 
 
-@app.command()
+@_command
 def export(
     model: ModelName,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
@@ -228,7 +273,7 @@ def export(
     _print(out)
 
 
-@app.command()
+@_command
 def prepare(config: ConfigName, settings: Pairs = None) -> None:
     """Tokenise the training data into data.cache, ahead of time."""
     _stay_on_cpu()
@@ -237,7 +282,7 @@ def prepare(config: ConfigName, settings: Pairs = None) -> None:
     _print(_table({"steps a pass": experiment.data.batches.per_epoch, **length}))
 
 
-@app.command()
+@_command
 def plan(
     config: ConfigName,
     settings: Pairs = None,
@@ -258,13 +303,13 @@ def plan(
     _print(json.dumps(result) if as_json else planning.describe(result))
 
 
-@app.command()
+@_command
 def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the presets, or print one to edit."""
     print(preset_files.text(name).rstrip() if name else _table(preset_files.summaries()))
 
 
-@app.command()
+@_command
 def demo(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where its runs go.")] = "runs/demo",
 ) -> None:
@@ -274,6 +319,11 @@ def demo(
     tj.tune_process()
     for paragraph in tour.run(out):
         _print(paragraph, end="\n\n")
+
+
+def _show_run(run: "tj.Run", out: str) -> None:
+    _print(_table({**run.scores, "report": run.report}))
+    logging.getLogger(__name__).info("Try it: transformer-jax %s", next_command(out))
 
 
 def _stay_on_cpu() -> None:
