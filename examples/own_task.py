@@ -29,6 +29,7 @@ class Topics(tj.EncoderTask):
     name = "topics"
     head = "classes"
     per_example = ("targets", "weights")  # The other arrays have a value for each token.
+    higher_is_better = ("accuracy",)
 
     @classmethod
     def read(cls, spec: str, config: Any) -> list[Example]:

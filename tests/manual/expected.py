@@ -18,9 +18,11 @@ from PIL import Image
 import transformer_jax as tj
 from tests import tiny
 from transformer_jax.pretrained.family import FAMILIES
-from transformer_jax.utils.settings import flatten
+from transformer_jax.utils.settings import flatten, read_count
 
 STEPS = 2
+REPLACED = ("train.steps", "train.epochs", "train.tokens", "train.minutes", "model.pretrained")
+"""The settings of a command that the tests replace."""
 TYPED = "we go"
 """What a command reads from standard input."""
 SCORE, PICTURE = r"(0\.\d{4}|1\.0000)", r".*/photos/{n}\.png"
@@ -80,7 +82,7 @@ def _table(printed):
 
 def _scores(printed):
     table = _table(printed)
-    scores = {name: float(table[name]) for name in table.keys() - {"report", "signature"}}
+    scores = {k: float(v) for k, v in table.items() if not k.startswith(("report", "signature"))}
     assert all(map(math.isfinite, scores.values()))
     assert scores["loss"] > 0
     if "perplexity" in scores:
@@ -103,8 +105,20 @@ def _train(command, printed):
     assert Path(_table(printed)["report"]).samefile(run / "report.html")
     config = flatten(yaml.safe_load((run / "config.yaml").read_text()))
     for key, value in command.settings.items():
-        if key not in ("train.epochs", "model.pretrained"):  # The tests replace these two.
+        if key not in REPLACED and read_count(value) != config[key]:
             assert all(part.rstrip("/") in str(config[key]) for part in value.split(",")), key
+
+
+def _branch(command, printed):
+    parent, rows = tiny.rows(command.subject)[-1], tiny.rows(command.option("--out"))
+    assert _scores(printed)["step"] == rows[-1]["step"] == parent["step"] + 1
+    assert rows[-1]["valid_loss"] < parent["valid_loss"]
+
+
+def _report(command, printed):
+    out = command.option("--out")
+    assert printed == f"{out}\n"
+    assert f"Paired bootstrap against {Path(command.subject).name}" in Path(out).read_text("utf-8")
 
 
 def _evaluate(command, printed):
@@ -190,6 +204,8 @@ def _plan(command, printed):
 
 CHECKS = {
     "train": _train,
+    "branch": _branch,
+    "report": _report,
     "evaluate": _evaluate,
     "predict": _predict,
     "score": _score,
@@ -232,5 +248,8 @@ def check_snippets(page, variables, values):
         _check_generating(**variables)
     elif page == "extending":
         assert isinstance(FAMILIES["mistral"], variables["Mistral"])
+        (row,) = variables["run"].metrics
+        assert row["embedding_norm"] > 0 < row["small_embeddings"]
+        assert row["learning_rate"] <= 3e-4
     else:
         assert values in ([], [None]), "Say here what this page's snippets give."

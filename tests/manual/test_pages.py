@@ -50,7 +50,8 @@ def workshop(tmp_path, monkeypatch, translation_run):
         )
         shape = {key: small[key] for key in small if key.startswith(("model", "decode"))}
         short = {"train.steps": expected.STEPS, "train.batch_tokens": 256}
-        return real(config, out, {**overrides, **shape, **short}, **options)
+        kept = {key: value for key, value in overrides.items() if key not in short}
+        return real(config, out, {**kept, **shape, **short}, **options)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tj, "train", train)
