@@ -14,6 +14,7 @@ from jaxtyping import Float
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.inference.batching import Input, in_batches, power_of_two
+from transformer_jax.layers.linear import product
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.text import check_ids
 
@@ -41,9 +42,28 @@ def run_encoder(
 def head_logits(
     model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
 ) -> list[Float[np.ndarray, "tokens labels"]]:
-    """For each token of each input, or from a classifier, one row for the whole input.
+    """For each token of each input, or from a classifier, one row for the whole input."""
+    return _run_packed(_logits, model, mesh, rows, pooled=model.kind == "classes")
 
-    Short inputs share a row, so that little is padding.
+
+def embeddings(
+    model: TextEncoder, mesh: Mesh, rows: Sequence[Input]
+) -> list[Float[np.ndarray, "width"]]:
+    """One vector for each input, by `model.pooling`."""
+    return [x[0] for x in _run_packed(_embeddings, model, mesh, rows, pooled=True)]
+
+
+def _run_packed(
+    function: Callable[..., jax.Array],
+    model: TextEncoder,
+    mesh: Mesh,
+    rows: Sequence[Input],
+    *,
+    pooled: bool,
+) -> list[np.ndarray]:
+    """Short inputs share a row, so that little is padding.
+
+    The function has an output for each token, or if `pooled`, for each text of the row.
     """
     lengths = [len(row["ids"]) for row in rows]
     groups = list(_filled(lengths, min(PACKED_WIDTH, model.config.context)))
@@ -53,9 +73,9 @@ def head_logits(
         for group in groups
     ]
     texts = None
-    if model.kind == "classes":
+    if pooled:
         texts, lengths = power_of_two(max(map(len, groups), default=1), 16), [1] * len(rows)
-    function = functools.partial(_logits, texts=texts)
+    function = functools.partial(function, texts=texts)
     outputs = run_encoder(function, model, mesh, packed, PACKED_WIDTH if len(groups) > 1 else 16)
     found: dict[int, np.ndarray] = {}
     for group, logits in zip(groups, outputs, strict=True):
@@ -85,3 +105,17 @@ def _logits(
         model.pooled(*inputs, jnp.arange(1, texts + 1)[None]) if texts else model.hidden(*inputs)
     )
     return sharding.constrain(model.logits(hidden).astype("float32"))
+
+
+@functools.partial(jax.jit, static_argnames="texts")
+def _embeddings(
+    model: TextEncoder, batch: Any, texts: int
+) -> Float[jax.Array, "batch texts width"]:
+    inside = batch["segments"][:, None] == jnp.arange(1, texts + 1)[:, None]
+    if model.config.pooling == "first":
+        inside &= inside.cumsum(axis=2) == 1
+    shares = inside / jnp.maximum(inside.sum(axis=2, keepdims=True), 1)
+    vectors = product("btl,blw->btw", shares, model.hidden(batch["ids"], batch["segments"]))
+    if model.config.unit_embeddings:
+        vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return sharding.constrain(vectors)

@@ -1,7 +1,9 @@
 """Chooses the engine's shapes from a few fixed sizes, since each new one costs a compilation."""
 
+import collections
 import itertools
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,9 +17,9 @@ from transformer_jax.models.text import Decodable
 
 USUAL_OUTPUT = 256
 """A sequence starts with space for at most this many new tokens, and gets more when it needs it."""
-WASTE_LIMIT = 2e10
-"""A shape shrinks once it has cost this many bytes of work for nothing, which is about as long as
-a CPU takes to compile a smaller one."""
+RESIZE_COST, COMPILE_COST = 2e8, 4e9
+"""For each layer, the bytes of work that take a CPU about as long as a change of shape, and as
+compiling for a new one."""
 SHRINK_FROM = 2
 """With this many waiting sources for each slot, a smaller shape is worth compiling at once."""
 
@@ -37,16 +39,21 @@ def token_bytes(config: ModelConfig) -> int:
 
 
 class Sizer:
+    """A shape that is too large is kept until it has wasted as much as a change would cost."""
+
     def __init__(self, model: Decodable, arrays: list[Any], method: Method, devices: int) -> None:
         self._config, self._beams, self._devices = model.config, method.beams, devices
         self._platform = DEFAULT.platform
         self.weight_bytes = sum(x.size * x.dtype.itemsize for x in arrays)
-        self._waste = self._waste_a_step = 0.0
+        self._compiled: list[Shape] = []
+        self._missed: collections.defaultdict[Shape, float] = collections.defaultdict(float)
+        """The work that each shape would have saved so far."""
+        self._ideal, self._waste_a_step, self._waste = Shape(0, 0), 0.0, 0.0
 
     def choose(
         self, current: Shape | None, running: Sequence[Running], waiting: Collection[Running]
     ) -> Shape:
-        """The current shape, unless it is too small or has been too large for too long."""
+        """A shape that holds the running requests and those that are next in line."""
         next_in_line = itertools.islice(
             waiting,
             self.admitted_at_once(current)
@@ -55,22 +62,35 @@ class Sizer:
         )
         needed = self._needed([*running, *next_in_line], len(running) + len(waiting))
         needed = needed._replace(slots=max(needed.slots, self._slots_for(len(running))))
-        # An idle engine keeps its shape for the prompts in its cache, unless it reads sources.
-        if current is None or (needed.source and not running) or self._waste > WASTE_LIMIT:
-            self._waste = self._waste_a_step = 0
-            return needed
-        if needed.size > current.size or needed.source > current.source:
-            return needed
-        if needed.source and len(waiting) >= SHRINK_FROM * current.slots:
-            return needed
-        fitting = self._platform.cache_bytes // self._cache_bytes(current) * self._devices
-        if needed.slots > max(current.slots, fitting):
-            return needed
-        self._waste_a_step = max(self._cost(current) - self._cost(needed), 0)
-        return current._replace(slots=max(current.slots, needed.slots))
+        shape = self._affordable(current, needed, len(running), len(waiting))
+        if shape != current:
+            self._waste = 0
+        if shape not in self._compiled:
+            self._compiled.append(shape)
+        self._ideal, self._waste_a_step = needed, max(self._cost(shape) - self._cost(needed), 0)
+        return shape
 
     def count(self, steps: int) -> None:
+        self._missed[self._ideal] += steps * self._waste_a_step
         self._waste += steps * self._waste_a_step
+
+    def _affordable(
+        self, current: Shape | None, needed: Shape, running: int, waiting: int
+    ) -> Shape:
+        layers = self._config.num_decoder_layers
+        if current is None or (needed.source and waiting >= SHRINK_FROM * needed.slots):
+            return needed
+        # An idle engine keeps its shape for the prompts in its cache, unless it reads sources.
+        has_state = running or not needed.source
+        if has_state and _covers(current, needed) and self._waste <= RESIZE_COST * layers:
+            return current
+        if self._missed[needed] > COMPILE_COST * layers:
+            return needed
+        if compiled := [shape for shape in self._compiled if _covers(shape, needed)]:
+            return min(compiled, key=self._cost)
+        wider = current._replace(slots=needed.slots)
+        fitting = self._platform.cache_bytes // self._cache_bytes(wider) * self._devices
+        return wider if _covers(wider, needed) and wider.slots <= fitting else needed
 
     def admitted_at_once(self, shape: Shape) -> int:
         """Requests start in groups, so that an encoder reads several at a time."""
@@ -139,6 +159,10 @@ class Sizer:
         rows = shape.slots * self._beams / self._devices
         passes = max(rows / self._platform.free_rows, 1)
         return passes * self.weight_bytes + shape.slots * self._cache_bytes(shape)
+
+
+def _covers(shape: Shape, needed: Shape) -> bool:
+    return all(map(operator.ge, shape, needed))
 
 
 def _expected_length(running: Running, usual_output: int) -> int:

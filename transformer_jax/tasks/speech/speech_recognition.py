@@ -24,7 +24,7 @@ from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.data.tokenizers import scripts
 from transformer_jax.data.tokenizers.spelling import Spelled, spell
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.hardware.compute import Compute
+from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.inference.batching import in_rows
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.attention.multi_head import Vectors
@@ -187,12 +187,15 @@ class SpeechRecognition(FileTask[SpeechToText]):
         decode = decode.replace(banned_tokens=(*(decode.banned_tokens or ()), *timestamps))
         language_tokens = np.array(list(self.languages.values()) or [0])
         token_ids = self.tokenizer.start, language_tokens, no_speech.token_ids(self.tokenizer)
+        rows_at_once = max(DEFAULT.platform.inference_tokens // self.row_tokens, 1)
+
+        def encode(batch: Batch) -> Any:
+            return _encode_and_detect(model, batch["sound"], *token_ids)
+
         spoken: dict[int, str] = {}  # A recording's first piece of speech decides its language.
         while chunk := list(itertools.islice(pieces, 8 * mesh.size)):
             numbers, rows = [n for n, _ in chunk], [self._features(piece) for _, piece in chunk]
-            outputs = in_rows(
-                lambda batch: _encode_and_detect(model, batch["sound"], *token_ids), mesh, rows, 8
-            )
+            outputs = in_rows(encode, mesh, rows, rows_at_once)
             encoded, likeliest, no_speech_probabilities = zip(*outputs, strict=True)
             doubtful = list(
                 map(no_speech.is_doubtful, (piece for _, piece in chunk), no_speech_probabilities)
