@@ -16,7 +16,15 @@ from transformer_jax.utils.settings import Settings
 
 PACKAGE = Path(tj.__file__).parent
 NOTICE = "<!-- Written by `make docs`. Edit the docstrings. -->"
-WITH_METHODS = (tj.Predictor, tj.Run, tj.Experiment, tj.AttentionMaps, tj.Task, tj.EncoderTask)
+WITH_METHODS = (
+    "TrainingEvent",
+    tj.Predictor,
+    tj.Run,
+    tj.Experiment,
+    tj.AttentionMaps,
+    tj.Task,
+    tj.EncoderTask,
+)
 
 
 def source_tree(thing: Any) -> Any:

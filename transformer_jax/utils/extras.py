@@ -11,7 +11,7 @@ PACKAGES = {
     "summarisation": "rouge-score",
     "serve": "fastapi uvicorn",
     "wandb": "wandb",
-    "mlflow": "mlflow-skinny",
+    "mlflow": "mlflow-skinny alembic sqlalchemy",
 }
 
 
