@@ -14,7 +14,7 @@ FIELD_NAMES = {
         "highlights translation",
         "messages": "messages conversations conversation",
         "label": "label goldlabel sentiment class category isduplicate score target intent topic "
-        "emotion",
+        "emotion labels topics categories",
         "sentence1": "sentence1 premise question1 text1 sentencea texta question",
         "sentence2": "sentence2 hypothesis question2 text2 sentenceb textb sentence",
         "question": "question query",

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import logging
 import math
 import operator
@@ -113,6 +114,8 @@ class RecordReader:
         if self.fields == columns.CONVERSATIONS:
             system = [n for n, title in enumerate(titles) if key(title) == "system"]
             return functools.partial(_conversation, titles, choice[0][0], system)
+        if table.has_objects and self.fields in (columns.LABELLED, columns.LABELLED_PAIRS):
+            return functools.partial(_labelled, titles, choice)
         if (
             not table.has_objects
             and len(choice) > 1
@@ -168,6 +171,13 @@ def _text(cells: list[Any], index: int, titles: list[str]) -> str:
         return (value if isinstance(value, bytes) else str(value).encode()).decode()
     except UnicodeError:
         raise _BadCell(f": {titles[index]!r} holds half of a character. Mend that row.") from None
+
+
+def _labelled(titles: list[str], choice: Choice, cells: list[Any]) -> list[str]:
+    """A list of several labels becomes its JSON text."""
+    if isinstance(cells[at := choice[-1][0]], list):
+        cells = [*cells[:at], json.dumps(cells[at], ensure_ascii=False), *cells[at + 1 :]]
+    return [_field(cells, indices, titles) for indices in choice]
 
 
 def _conversation(titles: list[str], index: int, system: list[int], cells: list[Any]) -> list[str]:
