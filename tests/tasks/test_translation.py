@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -11,7 +12,7 @@ from tests import tiny
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.demo.grammar import sentence_pairs
-from transformer_jax.tasks.text.translation import Part
+from transformer_jax.tasks.text.languages import Openings
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +66,8 @@ def test_a_translator_of_sentences_takes_a_line_sentence_by_sentence(trained):
 
 
 def parts(task, text, **options):
-    found = task.parts_of(
-        0, Part(text, task.tokenizer.encode(text)), 1000, task.setup.decode.updated(**options)
-    )
+    splitter = task.splitter_for(task.setup.decode.updated(**options), Openings([], []))
+    (found,) = dataclasses.replace(splitter, max_length=1000).prepare({0: text})
     return [task.tokenizer.decode(part.ids) for part in found]
 
 

@@ -22,7 +22,8 @@ from transformer_jax.errors import UserError
 def prepare(tmp_path):
     def run(spec, fields=PAIRS, rules=holdout.VERSION, **settings):
         settings = {"cache": str(tmp_path / "cache"), **settings}
-        return corpus.prepare(DataConfig(train=str(spec), **settings), fields, rules_version=rules)
+        config = DataConfig(train=str(spec), **settings)
+        return corpus.prepare(config, fields, rules_version=rules)[0]
 
     return run
 

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from transformer_jax.data.config import DataConfig
+from transformer_jax.data.config import DataConfig, ResolvedCorpus
 from transformer_jax.data.formats import columns, fasta, synthetic, tables, tfds
 from transformer_jax.data.formats.column_names import match_names
 from transformer_jax.data.formats.columns import CONVERSATIONS as CONVERSATIONS
@@ -17,6 +17,7 @@ from transformer_jax.data.formats.columns import DOCUMENTS as DOCUMENTS
 from transformer_jax.data.formats.columns import PAIRS as PAIRS
 from transformer_jax.data.formats.columns import Fields, parse_columns
 from transformer_jax.data.formats.contents import Content
+from transformer_jax.data.formats.conversations import canonical_json
 from transformer_jax.data.formats.records import RecordReader, record_maker, titles_of
 from transformer_jax.data.formats.tables import TABLE_SUFFIXES, Record, Table
 from transformer_jax.data.io import files, splits
@@ -64,6 +65,8 @@ class Located(NamedTuple):
 def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Shard]:
     """Opens a split as shards. `fields` names a record's texts, such as PAIRS or DOCUMENTS."""
     fields = tuple(fields)
+    if fields == CONVERSATIONS and _mixes_in_pairs(spec, config):
+        return list(map(_as_conversations, open_shards(spec, config, PAIRS)))
     names = parse_columns(config.columns, fields)
     if spec == "synthetic":
         read = functools.partial(synthetic.records, config.vocabulary, len(fields))
@@ -78,7 +81,7 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
 
     groups = _file_groups(spec, config, fields)
     read_settings = VERSION, config.encoding, names, fields
-    if fields == PAIRS and len(groups) > 1 and not all(_is_table(g[0]) for g in groups):
+    if fields == PAIRS and _are_aligned(groups):
         return [
             Shard(
                 files.digest(source.stamp, target.stamp, read_settings),
@@ -104,9 +107,13 @@ def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Recor
     fields. A field is filled from the column of its name, unless `data.columns` chooses another.
     Rows with an empty field are skipped and counted. A text file of running text is one record.
     """
+    return read_shards(spec, open_shards(spec, config, fields))
+
+
+def read_shards(spec: str, shards: Iterable[Shard]) -> list[Record]:
     records: list[Record] = []
     count = 0
-    for shard in open_shards(spec, config, fields):
+    for shard in shards:
         found = shard.read()
         if shard.running:
             found = [record_maker(DOCUMENTS)(["".join(text for (text,) in found)])]
@@ -147,6 +154,34 @@ def _columns_of(file: File, config: DataConfig, *kinds: Fields) -> list[columns.
         file, config.encoding, names, lambda row: any(columns.has_names(row, x) for x in kinds)
     )
     return columns.describe_columns(table.header, table.sample)
+
+
+def is_aligned(spec: str, config: DataConfig) -> bool:
+    """Whether a setting names aligned files of text, and not tables."""
+    return splits.is_path(spec) and _are_aligned(
+        splits.file_groups(spec, config, _is_table, quiet=True)
+    )
+
+
+def _are_aligned(groups: list[list[File]]) -> bool:
+    return len(groups) > 1 and not all(_is_table(group[0]) for group in groups)
+
+
+def _mixes_in_pairs(spec: str, config: DataConfig) -> bool:
+    """Whether a corpus among conversations has prompts and answers instead."""
+    is_mixed = isinstance(config, ResolvedCorpus) and config.is_mixed
+    return is_mixed and holds_pairs(config.replace(train=spec))
+
+
+def _as_conversations(pairs: Shard) -> Shard:
+    def read() -> Iterator[Record]:
+        for pair in pairs.read():
+            turns = [
+                {"role": r, "content": x} for r, x in zip(("user", "assistant"), pair, strict=True)
+            ]
+            yield (canonical_json(turns, "") if is_complete(pair) else "",)
+
+    return Shard(files.digest(pairs.stamp, CONVERSATIONS), read)
 
 
 def holds_pairs(config: DataConfig) -> bool:

@@ -8,7 +8,8 @@ from typing import Protocol
 import numpy as np
 from etils import epy
 
-from transformer_jax.data.pipeline import packing
+from transformer_jax.data.pipeline import draws, packing
+from transformer_jax.data.pipeline.draws import Draw, Interleaving, Weighted
 from transformer_jax.data.pipeline.examples import Arrays, Examples, read_windows
 from transformer_jax.data.pipeline.store import Numbers, Store, within
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -117,44 +118,75 @@ def _lay_out(flat: Mapping[str, np.ndarray], filled: Numbers, width: int) -> Arr
     return arrays
 
 
+def _gathered(rows: int, parts: Sequence[tuple[Numbers, Arrays]]) -> Arrays:
+    """A batch from parts, each with the rows that it fills. The other rows are padding."""
+    batch = {name: np.zeros((rows, *x.shape[1:]), x.dtype) for name, x in parts[0][1].items()}
+    for filled, part in parts:
+        for name, x in part.items():
+            batch[name][filled] = x
+    return batch
+
+
 class ExampleBatches(_Schedule):
     """Every example once an epoch. Rows are packed only if the batch size is a count of tokens.
 
     An array with a value for each token is [rows, length]. One with a value for each example is
     [rows, examples, ...], where entry i belongs to the tokens with segment id i + 1.
+
+    Given several corpora, each batch has rows of all. Their weights are shares of the tokens, or
+    if the batch size is a count of examples, of those.
     """
 
     def __init__(
-        self, examples: Examples, size: BatchSize, context: int, pack: bool, seed: int = 0
+        self,
+        examples: Examples | Sequence[Weighted[Examples]],
+        size: BatchSize,
+        context: int,
+        pack: bool,
+        seed: int = 0,
     ) -> None:
+        corpora = examples if isinstance(examples, Sequence) else [Weighted("", None, examples)]
+        self._corpora = [corpus.content for corpus in corpora]
+        lengths = [corpus.lengths for corpus in self._corpora]
+        sizes = [len(x) if size.examples else int(x.max(axis=1).sum()) for x in lengths]
+        passes = draws.passes(corpora, sizes)
         arrange = packing.packed if pack and not size.examples else packing.padded
-        self._buckets = arrange(examples.lengths, context)
-        self._rows = [size.rows(max(bucket.widths), len(bucket)) for bucket in self._buckets]
-        counts = [-(-len(b) // rows) for b, rows in zip(self._buckets, self._rows, strict=True)]
+        self._shapes = arrange(lengths, context)
+        self._orders = [Interleaving(list(map(len, buckets)), passes) for buckets in self._shapes]
+        self._rows = [
+            size.rows(max(buckets[0].widths), order.per_epoch)
+            for buckets, order in zip(self._shapes, self._orders, strict=True)
+        ]
+        counts = [-(-x.per_epoch // rows) for x, rows in zip(self._orders, self._rows, strict=True)]
         super().__init__(counts, seed)
-        self._row_examples = [int(np.diff(bucket.edges).max()) for bucket in self._buckets]
-        self._examples = examples
+        self._row_examples = [
+            max(int(np.diff(bucket.edges).max(initial=0)) for bucket in buckets)
+            for buckets in self._shapes
+        ]
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
         epoch, group, index = self._locate(step)
-        bucket, size = self._buckets[group], self._rows[group]
+        order, size = self._orders[group], self._rows[group]
         picked = pick(size)
         positions = index * size + picked
-        real = (picked < size) & (positions < len(bucket))
-        rows = _shuffled(len(bucket), self._seed, epoch, positions[real])
+        real = np.flatnonzero((picked < size) & (positions < order.per_epoch))
+        drawn = order.draws(epoch, positions[real])
+        return _gathered(len(picked), [(real[x.indices], self._read(group, x)) for x in drawn])
 
+    def _read(self, group: int, draw: Draw) -> Arrays:
+        examples, bucket = self._corpora[draw.corpus], self._shapes[group][draw.corpus]
+        rows = _shuffled(len(bucket), self._seed + draw.corpus, draw.epoch, draw.positions)
         counts = bucket.edges[rows + 1] - bucket.edges[rows]
         indices = bucket.members[np.repeat(bucket.edges[rows], counts) + within(counts)]
-        flat, row_of = self._examples.read(indices, epoch), np.repeat(np.flatnonzero(real), counts)
+        flat, row_of = examples.read(indices, draw.epoch), np.repeat(np.arange(len(rows)), counts)
         batch: Arrays = {}
-        for side, (segments_name, names) in enumerate(self._examples.sides.items()):
-            lengths = self._examples.lengths[indices, side]
+        for side, (segments_name, names) in enumerate(examples.sides.items()):
+            lengths = examples.lengths[indices, side]
             arrays = {name: flat.pop(name) for name in names}
             arrays[segments_name] = np.repeat(within(counts) + 1, lengths)
-            filled = np.bincount(row_of, lengths, minlength=len(picked))
+            filled = np.bincount(row_of, lengths, minlength=len(rows))
             batch |= _lay_out(arrays, filled, bucket.widths[side])
-        filled = np.bincount(row_of, minlength=len(picked))
-        return batch | _lay_out(flat, filled, self._row_examples[group])
+        return batch | _lay_out(flat, counts, self._row_examples[group])
 
 
 def _max_documents(lengths: Numbers, context: int) -> int:
@@ -176,41 +208,44 @@ def _segment_lengths(segment_ids: Numbers, documents: int) -> Numbers:
 
 
 class StreamBatches:
-    """Documents joined end to end and cut into full rows, at other positions each epoch."""
+    """Documents joined end to end and cut into full rows, at other positions each epoch.
+
+    Given several corpora, each batch has rows of all, and their weights are shares of the rows.
+    """
 
     def __init__(
         self,
-        store: Store,
+        store: Store | Sequence[Weighted[Store]],
         tokenizer: Tokenizer,
         size: BatchSize,
         context: int,
         documents: int,
         seed: int = 0,
     ) -> None:
-        self._windows = -(-store.total // context) + 1  # A shift leaves a short one at each end.
-        self._size = size.rows(context, self._windows)
-        self.per_epoch = -(-self._windows // self._size)
-        self._store, self._tokenizer, self._context = store, tokenizer, context
+        """`documents` is the most that one corpus has."""
+        corpora = store if isinstance(store, Sequence) else [Weighted("", None, store)]
+        self._stores = [corpus.content for corpus in corpora]
+        # A shift leaves a short window at each end.
+        self._windows = [-(-store.total // context) + 1 for store in self._stores]
+        totals = [store.total for store in self._stores]
+        self._order = Interleaving(self._windows, draws.passes(corpora, totals))
+        self._size = size.rows(context, self._order.per_epoch)
+        self.per_epoch = -(-self._order.per_epoch // self._size)
+        self._tokenizer, self._context = tokenizer, context
         self._documents, self._seed = documents, seed
-        self._row_documents = _max_documents(store.lengths[:, 0], context)
+        self._row_documents = max(_max_documents(x.lengths[:, 0], context) for x in self._stores)
 
     def first_steps(self) -> Sequence[int]:
         return [0]
 
     def get(self, step: int, pick: Pick = np.arange) -> Arrays:
         epoch, position = divmod(step, self.per_epoch)
-        picked = pick(self._size)
+        picked, rows = pick(self._size), self._order.per_epoch
         # The rows are spread evenly, as a last batch of a row or two would give a noisy step.
-        first, stop = (n * self._windows // self.per_epoch for n in (position, position + 1))
-        real = first + picked < stop
-        windows = np.full(len(picked), self._windows)
-        windows[real] = _shuffled(self._windows, self._seed, epoch, first + picked[real])
-        shift = np.random.default_rng([self._seed, epoch]).integers(self._context)
-        starts, stops = (
-            np.clip((windows + n) * self._context - shift, 0, self._store.total) for n in (0, 1)
-        )
-        flat = read_windows(self._store, self._tokenizer, starts, stops - starts)
-        batch = _lay_out(flat, stops - starts, self._context)
+        first, stop = (n * rows // self.per_epoch for n in (position, position + 1))
+        real = np.flatnonzero(first + picked < stop)
+        drawn = self._order.draws(epoch, first + picked[real])
+        batch = _gathered(len(picked), [(real[x.indices], self._read(x)) for x in drawn])
         begins = batch.pop("begins")
         if self._documents > 1:  # One document needs no segment ids.
             segment_ids = np.cumsum(begins, axis=1, dtype=np.int32) + 1
@@ -218,6 +253,16 @@ class StreamBatches:
             if self._row_documents <= MAX_ROW_DOCUMENTS:
                 batch["segment_lengths"] = _segment_lengths(batch["segments"], self._row_documents)
         return batch
+
+    def _read(self, draw: Draw) -> Arrays:
+        store, seed = self._stores[draw.corpus], self._seed + draw.corpus
+        windows = _shuffled(self._windows[draw.corpus], seed, draw.epoch, draw.positions)
+        shift = np.random.default_rng([seed, draw.epoch]).integers(self._context)
+        starts, stops = (
+            np.clip((windows + n) * self._context - shift, 0, store.total) for n in (0, 1)
+        )
+        flat = read_windows(store, self._tokenizer, starts, stops - starts)
+        return _lay_out(flat, stops - starts, self._context)
 
 
 class RowBatches(_Schedule):

@@ -80,12 +80,17 @@ class Pairs:
         context: int,
         selection: Selection = ALL,
         openings: Sequence[Sequence[int]] = ((), ()),
+        reverse: bool = False,
     ) -> None:
-        """`openings` has the tokens that go before each source and before each target."""
-        lengths = store.lengths + np.array([len(ids) for ids in openings], np.int32)
+        """`openings` has the tokens that go before each source and before each target.
+
+        With `reverse`, a record's second text is the source.
+        """
+        sides = slice(None, None, -1 if reverse else 1)
+        lengths = store.lengths[:, sides] + np.array([len(ids) for ids in openings], np.int32)
         self.full_lengths: Numbers = lengths[selection].max(axis=1)
         self.lengths = np.minimum(lengths[selection], context)
-        self._starts = _starts_of(store.lengths)[selection]
+        self._starts = _starts_of(store.lengths)[selection, sides]
         self._store, self._tokenizer, self._openings = store, tokenizer, openings
 
     def read(self, indices: Numbers, epoch: int) -> Arrays:

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from transformer_jax.data.config import DataConfig
+from transformer_jax.data.config import DataConfig, ResolvedCorpus
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.sources import Shard
 from transformer_jax.data.formats.tables import Record
@@ -188,11 +188,14 @@ def read_splits(
     version: int = VERSION,
 ) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
     """Reads into memory all of `data.train`, its training part, and the validation examples."""
-    train = every = read(data.training_path, data)
+    is_only_scored = isinstance(data, ResolvedCorpus) and not data.train
+    train = every = [] if is_only_scored else read(data.training_path, data)
     if data.test:  # A mistake in it should show now, and not after training.
         read(data.test, data)
     if data.valid:
         valid = read(data.valid, data)
+    elif is_only_scored or not data.holdout:
+        valid = []
     else:
         # Both versions draw the same sources, and the later one adds their duplicates.
         texts = [(source(example),) for example in every]

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from transformer_jax.data.pipeline.store import Numbers
 
@@ -14,7 +15,7 @@ MAX_SHAPES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """Rows of one shape. Row r holds the examples members[edges[r] : edges[r + 1]]."""
+    """One corpus's rows of one shape. Row r holds the examples members[edges[r] : edges[r + 1]]."""
 
     widths: tuple[int, ...]
     members: Numbers
@@ -24,34 +25,50 @@ class Bucket:
         return len(self.edges) - 1
 
 
-def padded(lengths: Lengths, context: int) -> list[Bucket]:
-    """One example a row, in the few lengths that need the least padding."""
+def padded(corpora: Sequence[Lengths], context: int) -> list[list[Bucket]]:
+    """One example a row, in the few lengths that need the least padding.
+
+    For each shape, there is a bucket of each corpus.
+    """
+    lengths = np.concatenate(corpora)
     longest = lengths.max(axis=1)
     bucket_of = np.searchsorted(_best_limits(longest), longest)
-    return [
-        Bucket(_widths(lengths[members], context), members, np.arange(len(members) + 1))
-        for members in (np.flatnonzero(bucket_of == index) for index in np.unique(bucket_of))
-    ]
+    shapes = []
+    for is_member in (bucket_of == index for index in np.unique(bucket_of)):
+        widths, members = _widths(lengths[is_member], context), _by_corpus(is_member, corpora)
+        shapes.append([Bucket(widths, own, np.arange(len(own) + 1)) for own in members])
+    return shapes
 
 
-def packed(lengths: Lengths, context: int) -> list[Bucket]:
+def packed(corpora: Sequence[Lengths], context: int) -> list[list[Bucket]]:
     """Several examples a row. Rows stay short, as attention costs the square of their length."""
+    lengths = np.concatenate(corpora)
     longest = lengths.max(axis=1)
     typical = int(max(3 * longest.mean(), np.quantile(longest, 0.99)))
     # Rare long examples get a shape of their own, rather than lengthen every row.
     groups = (
         [longest <= typical, longest > typical] if longest.max() > 2 * typical else [longest > 0]
     )
-    buckets = []
-    for members in map(np.flatnonzero, groups):
-        member_lengths = lengths[members]
+    shapes = []
+    for is_member in groups:
+        member_lengths = lengths[is_member]
         widths = _widths(
             np.maximum(member_lengths.max(axis=0), 3 * member_lengths.mean(axis=0))[None], context
         )
-        rows = _assign(member_lengths, np.array(widths))
-        edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
-        buckets.append(Bucket(widths, members[np.argsort(rows, kind="stable")], edges))
-    return buckets
+        buckets = []
+        for own_lengths, members in zip(corpora, _by_corpus(is_member, corpora), strict=True):
+            rows = _assign(own_lengths[members], np.array(widths))
+            edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+            buckets.append(Bucket(widths, members[np.argsort(rows, kind="stable")], edges))
+        shapes.append(buckets)
+    return shapes
+
+
+def _by_corpus(
+    is_member: Bool[np.ndarray, "examples"], corpora: Sequence[Lengths]
+) -> list[Numbers]:
+    """The indices of the marked examples, each within its own corpus."""
+    return list(map(np.flatnonzero, np.split(is_member, np.cumsum(list(map(len, corpora)))[:-1])))
 
 
 def _widths(lengths: np.ndarray, context: int) -> tuple[int, ...]:

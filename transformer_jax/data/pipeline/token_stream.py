@@ -43,17 +43,19 @@ class RecordEncoder:
         return digest(tokenizer.description, tokenizer.end, tokenizer.reads_special_tokens)
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
-        tokenizer, dtype = self.tokenizer, storage_type(self.tokenizer)
-        texts = [text for record in records for text in record]
-        short = iter(tokenizer.encode_batch(text for text in texts if len(text) <= LONG_TEXT))
+        sides, dtype = (self.tokenizer, self.tokenizer.for_targets()), storage_type(self.tokenizer)
+        short = [
+            iter(tokenizer.encode_batch(text for text in texts if len(text) <= LONG_TEXT))
+            for tokenizer, texts in zip(sides, zip(*records, strict=True), strict=False)
+        ]
         tokens, ends = array.array(dtype.char), [0]
-        for text in texts:
+        for side, text in itertools.chain.from_iterable(map(enumerate, records)):
             if len(text) <= LONG_TEXT:
-                tokens.fromlist(next(short))
+                tokens.fromlist(next(short[side]))
             else:
-                for ids in encode_document(tokenizer, [text]):
+                for ids in encode_document(sides[side], [text]):
                     tokens.fromlist(ids)
-            tokens.append(tokenizer.end)
+            tokens.append(self.tokenizer.end)
             ends.append(len(tokens))
         return Encoded(np.frombuffer(tokens, dtype), np.diff(ends).reshape(len(records), -1))
 

@@ -4,12 +4,13 @@ Tokens are made of whole characters. A character outside the vocabulary is spell
 bytes, and nothing is normalised, so every text comes back exactly.
 """
 
+import dataclasses
 import heapq
 import itertools
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import regex
 
@@ -27,21 +28,42 @@ WORD_BUDGET = 3_000_000
 Pair = tuple[str, str]
 
 
-def learn_characters(texts: Iterable[str], size: int | None) -> str:
-    letters: Counter[str] = Counter()
-    for text in texts:
-        letters.update(text)
-    return describe(_alphabet(letters, size), [], prefix_space=False)
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """A sample of each of several corpora, and the share by which each counts."""
+
+    samples: Sequence[Iterable[str]]
+    shares: Sequence[float]
+
+
+Texts = Iterable[str] | Mixture
+
+
+def _count(texts: Texts, split: Callable[[str], Iterable[str]]) -> Counter[str]:
+    """Counts the pieces of texts. Each sample of a mixture is scaled to its share of them all."""
+    if not isinstance(texts, Mixture):
+        return Counter(itertools.chain.from_iterable(map(split, texts)))
+    counted = [_count(sample, split) for sample in texts.samples]
+    if len(counted) == 1:
+        return counted[0]
+    sizes = [sum(len(piece) * count for piece, count in counts.items()) for counts in counted]
+    mixed: Counter[str] = Counter()
+    for counts, share, size in zip(counted, texts.shares, sizes, strict=True):
+        scale = share * sum(sizes) / max(size, 1)
+        mixed.update({piece: max(round(scale * count), 1) for piece, count in counts.items()})
+    return mixed
+
+
+def learn_characters(texts: Texts, size: int | None) -> str:
+    return describe(_alphabet(_count(texts, iter), size), [], prefix_space=False)
 
 
 def learn_subwords(
-    texts: Iterable[str], size: int | None, corpus_characters: int, *, prefix_space: bool
+    texts: Texts, size: int | None, corpus_characters: int, *, prefix_space: bool
 ) -> str:
     """Learns a BPE vocabulary. With `prefix_space`, a first word is split like a later one."""
     pattern = regex.compile(WORDS)
-    words: Counter[str] = Counter()
-    for text in texts:
-        words.update(pattern.findall(" " + text if prefix_space else text))
+    words = _count(texts, lambda text: pattern.findall(" " + text if prefix_space else text))
     letters: Counter[str] = Counter()
     for word, count in words.items():
         for letter in word:

@@ -3,12 +3,12 @@
 import copy
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
 
-from transformer_jax.data.tokenizers import tokenizer_files
+from transformer_jax.data.tokenizers import sentence_piece, tokenizer_files
 from transformer_jax.data.tokenizers.bpe import WORDS, special_token
 from transformer_jax.errors import UserError
 
@@ -20,6 +20,16 @@ USUAL_NAMES = {
 }
 JOINED = (" .", " ?", " !", " ,", " n't", " 'm", " 's", " 've", " 're")
 """What loses its space where a tokenizer's config asks for `clean_up_tokenization_spaces`."""
+LANGUAGE_CLASSES = ("MarianTokenizer", "M2M100Tokenizer", "NllbTokenizer", "NllbTokenizerFast")
+"""The classes of transformers that an export keeps, as they know of languages."""
+LANGUAGE_SETTINGS = (
+    "src_lang",
+    "tgt_lang",
+    "source_lang",
+    "target_lang",
+    "language_codes",
+    "language_tags",
+)
 
 
 class Frame(NamedTuple):
@@ -106,7 +116,7 @@ class Tokenizer:
         if model.get("byte_fallback"):
             return None
         name = model.get("unk_token")
-        return self._engine.token_to_id(name) if name else model.get("unk_id")  # type: ignore[no-any-return]
+        return self.token_id(name) if name else model.get("unk_id")
 
     @property
     def can_gain_characters(self) -> bool:
@@ -124,14 +134,64 @@ class Tokenizer:
             json.dumps(self._spec | {"model": model | {"vocab": pieces}}), self.settings
         )
 
+    def with_special_tokens(self, contents: Iterable[str]) -> "Tokenizer":
+        """This tokenizer, or a copy that has gained those of the tokens that it lacked."""
+        if not (lacking := [content for content in contents if self.token_id(content) is None]):
+            return self
+        added = [special_token(index, x) for index, x in enumerate(lacking, self.size)]
+        return self._with_added([*self._spec["added_tokens"], *added])
+
+    def with_plain_tokens(self, contents: Collection[str]) -> "Tokenizer":
+        """A copy in which text can spell these special tokens, with any space after them."""
+        plain = {"special": False, "rstrip": True}
+        added = self._spec["added_tokens"]
+        return self._with_added([x | plain if x["content"] in contents else x for x in added])
+
+    def _with_added(self, tokens: list[Any]) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed._spec = self._spec | {"added_tokens": tokens}
+        changed._compile()
+        return changed
+
+    def for_targets(self) -> "Tokenizer":
+        """The tokenizer of a translation's targets: this one, except in a Marian model."""
+        if not self._is_sentence_piece or self._engine.for_targets() is self._engine:
+            return self
+        changed = copy.copy(self)
+        changed._engine = self._engine.for_targets()
+        changed._marking_engine = self._marking_engine.for_targets()
+        return changed
+
+    @property
+    def _is_sentence_piece(self) -> bool:
+        return bool(self._spec["model"].get("type") == sentence_piece.MODEL_TYPE)
+
+    def published_files(self) -> dict[str, bytes]:
+        """The files from which transformers reads this tokenizer, apart from its config."""
+        if self._is_sentence_piece:
+            return sentence_piece.published_files(self._spec["model"])
+        return {"tokenizer.json": self.description.encode()}
+
+    def language_settings(self) -> dict[str, Any]:
+        """The entries of `tokenizer_config.json` through which a translator gets its languages."""
+        kept = {key: value for key in LANGUAGE_SETTINGS if (value := self.settings.get(key))}
+        if (name := self.settings.get("tokenizer_class")) not in LANGUAGE_CLASSES:
+            return kept
+        codes = [token for token in self.special if not token.startswith("<")]
+        return kept | {"tokenizer_class": name, "additional_special_tokens": codes}
+
     def files(self) -> dict[str, str]:
         settings = json.dumps(self.settings, ensure_ascii=False, indent=1)
         return {"tokenizer.json": self.description, "tokenizer_config.json": settings}
 
+    def token_id(self, piece: str) -> int | None:
+        """The id of one string of the vocabulary."""
+        return self._engine.token_to_id(piece)  # type: ignore[no-any-return]
+
     def role(self, name: str) -> int | None:
         """The id for a role such as `mask_token`, from the settings or else by its usual names."""
         if self.settings.get(name):
-            return self._engine.token_to_id(self.settings[name])  # type: ignore[no-any-return]
+            return self.token_id(self.settings[name])
         return next((self.special[n] for n in USUAL_NAMES.get(name, ()) if n in self.special), None)
 
     def encode(self, text: str) -> list[int]:
@@ -172,6 +232,8 @@ class Tokenizer:
     @functools.cached_property
     def frame(self) -> Frame:
         """The special tokens around a text, found by post-processing two short texts."""
+        if self._is_sentence_piece:
+            return Frame([], [], [self.end], 0)
         (text,), engine = self.encode_batch(["a"]), self._marking_engine
         single, pair = engine.encode("a").ids, engine.encode_batch([("a", "a")])[0]
         first = next(i for i in range(len(single)) if single[i : i + len(text)] == text)
@@ -217,9 +279,13 @@ class Tokenizer:
 
     def _compile(self) -> None:
         self.description = json.dumps(self._spec, ensure_ascii=False)
-        engine: Any = tokenizers.Tokenizer.from_str(self.description)
         self._options = {"add_special_tokens": False}
-        if hasattr(engine, "compile"):
+        self._engine: Any
+        self._marking_engine: Any
+        if self._is_sentence_piece:
+            self._engine = sentence_piece.Engine(self._spec, reads_special_tokens=False)
+            self._marking_engine = sentence_piece.Engine(self._spec, reads_special_tokens=True)
+        elif hasattr(engine := tokenizers.Tokenizer.from_str(self.description), "compile"):
             self._engine = self._marking_engine = engine.compile()
             self._options["encode_special_tokens"] = True
         else:

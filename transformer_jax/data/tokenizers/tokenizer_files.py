@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from transformer_jax.data.io import hub
+from transformer_jax.data.tokenizers import sentence_piece
 from transformer_jax.data.tokenizers.bpe import special_token
 from transformer_jax.errors import UserError
 from transformer_jax.utils.storage import Folder
@@ -11,6 +12,7 @@ from transformer_jax.utils.storage import Folder
 NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja"),
+    *(sentence_piece.SOURCE, sentence_piece.TARGET, sentence_piece.M2M, sentence_piece.T5),
 )
 
 
@@ -28,13 +30,22 @@ def read(source: str) -> tuple[str, dict[str, Any]]:
         spec = _word_pieces(folder, settings)
     elif folder.has("vocab.json") and folder.has("merges.txt"):
         spec = _byte_pairs(folder, settings)
+    elif folder.has(sentence_piece.SOURCE):
+        spec = sentence_piece.marian(folder, settings)
+    elif folder.has(sentence_piece.M2M) and folder.has("vocab.json"):
+        spec = sentence_piece.m2m_100(folder, settings)
+    elif folder.has(sentence_piece.T5):
+        spec = sentence_piece.t5(folder, settings)
     else:
         raise UserError(
-            f"There is no tokenizer at {source}. It needs a tokenizer.json, a vocab.txt, or a "
-            "vocab.json with merges.txt. transformers' save_pretrained writes the first."
+            f"There is no tokenizer at {source}. It needs a tokenizer.json, a vocab.txt, a "
+            "vocab.json with merges.txt, or the SentencePiece files of Marian, M2M-100 or T5. "
+            "transformers' save_pretrained writes the first."
         )
+    known = {token["content"] for token in spec["added_tokens"]}
     for content, token in folder.read_json("added_tokens.json", {}).items():
-        spec["added_tokens"].append(special_token(token, content) | {"special": False})
+        if content not in known:
+            spec["added_tokens"].append(special_token(token, content) | {"special": False})
     return json.dumps({"version": "1.0", **spec}), settings
 
 

@@ -1,20 +1,24 @@
 """The ways in which a tokenised corpus becomes batches. Each `CorpusTask` picks one."""
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Bool
 
+from transformer_jax.data.config import ResolvedCorpus
 from transformer_jax.data.pipeline.batches import Batches, BatchSize, ExampleBatches, StreamBatches
 from transformer_jax.data.pipeline.corpus import Corpus
+from transformer_jax.data.pipeline.draws import Weighted
 from transformer_jax.data.pipeline.examples import (
     ALL,
     Answers,
+    Examples,
     MaskedWindows,
     Pairs,
     Selection,
@@ -29,14 +33,20 @@ from transformer_jax.tasks.base import Batch, Setup
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 RecordMask = Bool[np.ndarray, "records"]
 TOKEN_ARRAYS = ("inputs", "targets", "segments")
 PLANNED_ROW_EXAMPLES = 12
 """A plan reads no data, and assumes that a packed row holds at most this many examples."""
 
 
+MakeExamples = Callable[[Store, Selection], Pairs | Answers | Turns]
+"""Makes examples of the selected records."""
+
+
 class Batching(Protocol):
-    def training(self, corpus: Corpus, size: BatchSize, seed: int) -> Batches: ...
+    def training(self, corpora: Sequence[Corpus], size: BatchSize, seed: int) -> Batches:
+        """Batches in which the corpora are mixed by their weights."""
 
     def evaluation(self, store: Store, size: BatchSize) -> Batches:
         """Batches in which each record of the store is scored once."""
@@ -44,7 +54,7 @@ class Batching(Protocol):
     def shapes(self, size: BatchSize) -> Batch:
         """The shapes of the largest training batch."""
 
-    def required_lengths(self, store: Store) -> Numbers:
+    def required_lengths(self, store: Store, corpus: ResolvedCorpus) -> Numbers:
         """The context that each record needs. Documents are cut into windows, and need none."""
         return np.zeros(0, int)
 
@@ -56,13 +66,14 @@ class Documents(Batching):
     setup: Setup
     tokenizer: Tokenizer
 
-    def training(self, corpus: Corpus, size: BatchSize, seed: int) -> Batches:
+    def training(self, corpora: Sequence[Corpus], size: BatchSize, seed: int) -> Batches:
         length = self.setup.model.row_length
         if not self.setup.data.pack:
-            windows = Windows(corpus.train, self.tokenizer, length)
+            windows = weighted(corpora, lambda store: Windows(store, self.tokenizer, length))
             return ExampleBatches(windows, size, length, pack=False, seed=seed)
-        length = min(length, -(-corpus.train.total // 8) * 8)
-        return StreamBatches(corpus.train, self.tokenizer, size, length, corpus.examples, seed)
+        length = min(length, -(-max(corpus.train.total for corpus in corpora) // 8) * 8)
+        stores, documents = weighted(corpora, lambda x: x), max(x.examples for x in corpora)
+        return StreamBatches(stores, self.tokenizer, size, length, documents, seed)
 
     def evaluation(self, store: Store, size: BatchSize) -> Batches:
         length = self.setup.model.row_length
@@ -84,13 +95,15 @@ class MaskedDocuments(Batching):
     setup: Setup
     tokenizer: Tokenizer
 
-    def training(self, corpus: Corpus, size: BatchSize, seed: int) -> Batches:
-        return self.evaluation(corpus.train, size, seed)
-
-    def evaluation(self, store: Store, size: BatchSize, seed: int = 0) -> Batches:
+    def training(self, corpora: Sequence[Corpus], size: BatchSize, seed: int) -> Batches:
         length = self.setup.model.row_length
-        windows = MaskedWindows(store, self.tokenizer, length, seed)
+        windows = weighted(corpora, lambda x: MaskedWindows(x, self.tokenizer, length, seed))
         return ExampleBatches(windows, size, length, self.setup.data.pack, seed)
+
+    def evaluation(self, store: Store, size: BatchSize) -> Batches:
+        length = self.setup.model.row_length
+        windows = MaskedWindows(store, self.tokenizer, length)
+        return ExampleBatches(windows, size, length, self.setup.data.pack)
 
     def shapes(self, size: BatchSize) -> Batch:
         return token_shapes(self.setup, size)
@@ -101,39 +114,52 @@ class WholeExamples(Batching):
     """For records that are read whole, such as sentence pairs. Training skips overlong ones."""
 
     setup: Setup
-    examples: Callable[[Store, Selection], Pairs | Answers | Turns]
-    """Makes examples of the selected records."""
+    examples: MakeExamples
     truncation: str
     """Completes the warning "... are longer than the context, and are ...", for scored records."""
     arrays: Sequence[str] = TOKEN_ARRAYS
     """The integer arrays of a batch."""
     truncate_in_training: bool = False
     """Whether training cuts an overlong record instead of skipping it."""
-    unusable: Callable[[Store], RecordMask] | None = None
+    unusable: Callable[[Corpus], RecordMask] | None = None
     """Finds further records for training to skip."""
+    directions: Callable[[ResolvedCorpus], Mapping[str, MakeExamples]] | None = None
+    """The ways in which training reads a corpus, by name. By default there is one, `examples`."""
 
-    def training(self, corpus: Corpus, size: BatchSize, seed: int) -> Batches:
-        lengths = self.required_lengths(corpus.train)
-        skipped = self.unusable(corpus.train) if self.unusable else np.zeros(len(lengths), bool)
-        if self.truncate_in_training:
-            self._warn_of_truncation(lengths, "cut to it")
-        else:
-            skipped = skipped | self._too_long(lengths)
-        return self._batches(corpus.train, ~skipped if skipped.any() else ALL, size, seed)
+    def training(self, corpora: Sequence[Corpus], size: BatchSize, seed: int) -> Batches:
+        mixed: list[Weighted[Examples]] = []
+        for corpus in corpora:
+            with corpus.config.naming_errors():
+                selection, directions = self._selection(corpus), self._directions(corpus.config)
+            weight = corpus.config.weight and corpus.config.weight / len(directions)
+            mixed += [
+                Weighted(n, weight, x(corpus.train, selection)) for n, x in directions.items()
+            ]
+        return ExampleBatches(mixed, size, self.setup.model.context, self.setup.data.pack, seed)
 
     def evaluation(self, store: Store, size: BatchSize) -> Batches:
-        self._warn_of_truncation(self.required_lengths(store), self.truncation)
-        return self._batches(store, ALL, size, 0)
+        examples = self.examples(store, ALL)
+        self._warn_of_truncation(examples.full_lengths, self.truncation)
+        return ExampleBatches(examples, size, self.setup.model.context, self.setup.data.pack)
 
     def shapes(self, size: BatchSize) -> Batch:
         return token_shapes(self.setup, size, self.arrays)
 
-    def required_lengths(self, store: Store) -> Numbers:
-        return self.examples(store, ALL).full_lengths
+    def required_lengths(self, store: Store, corpus: ResolvedCorpus) -> Numbers:
+        lengths = (make(store, ALL).full_lengths for make in self._directions(corpus).values())
+        return functools.reduce(np.maximum, lengths)
 
-    def _batches(self, store: Store, selection: Selection, size: BatchSize, seed: int) -> Batches:
-        examples = self.examples(store, selection)
-        return ExampleBatches(examples, size, self.setup.model.context, self.setup.data.pack, seed)
+    def _directions(self, corpus: ResolvedCorpus) -> Mapping[str, MakeExamples]:
+        return self.directions(corpus) if self.directions else {corpus.name: self.examples}
+
+    def _selection(self, corpus: Corpus) -> Selection:
+        lengths = self.required_lengths(corpus.train, corpus.config)
+        skipped = self.unusable(corpus) if self.unusable else np.zeros(len(lengths), bool)
+        if self.truncate_in_training:
+            self._warn_of_truncation(lengths, "cut to it")
+        else:
+            skipped = skipped | self._too_long(lengths)
+        return ~skipped if skipped.any() else ALL
 
     def _too_long(self, lengths: Numbers) -> RecordMask:
         model = self.setup.model
@@ -148,6 +174,10 @@ class WholeExamples(Batching):
         if count := int(np.sum(lengths > self.setup.model.context)):
             message = "%s example(s) are longer than model.context=%d tokens, and are %s."
             log.warning(message, f"{count:,}", self.setup.model.context, outcome)
+
+
+def weighted(corpora: Sequence[Corpus], content: Callable[[Store], T]) -> list[Weighted[T]]:
+    return [Weighted(x.config.name, x.config.weight, content(x.train)) for x in corpora]
 
 
 def token_shapes(

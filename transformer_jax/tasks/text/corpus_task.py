@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data.config import DataConfig
-from transformer_jax.data.formats import sources, synthetic
+from transformer_jax.data.config import DataConfig, ResolvedCorpus
+from transformer_jax.data.formats import references, sources, synthetic
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.io.files import digest
 from transformer_jax.data.pipeline import holdout
 from transformer_jax.data.pipeline.batches import Batches, BatchSize
 from transformer_jax.data.pipeline.corpus import Corpus
-from transformer_jax.data.pipeline.corpus import prepare as prepare_corpus
-from transformer_jax.data.pipeline.store import MemoryStore
+from transformer_jax.data.pipeline.corpus import prepare as prepare_corpora
+from transformer_jax.data.pipeline.store import MemoryStore, Numbers
 from transformer_jax.data.pipeline.token_stream import RecordEncoder
 from transformer_jax.data.tokenizers import bpe
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -53,6 +53,8 @@ class CorpusTask(Task[TextModel]):
 
     fields: ClassVar[tuple[str, ...]]
     """The names of the texts in a record, such as source and target."""
+    translates: ClassVar[bool] = False
+    """Whether records are pairs that may have further references, and be read in reverse."""
     weighs = "tokens"
 
     @property
@@ -68,15 +70,17 @@ class CorpusTask(Task[TextModel]):
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
-        if setup.data.test:  # Report a bad test file now, rather than after training.
-            sources.open_shards(setup.data.test, setup.data, cls.fields)
+        for config in setup.data.each_corpus():
+            if config.test:  # Report a bad test file now, rather than after training.
+                with config.naming_errors():
+                    cls.open_scored(config.test, config)
         version = holdout.version_of(known.facts if known else None)
 
         def encoder(tokenizer: Tokenizer) -> RecordEncoder:
-            adapted = cls.adapt(tokenizer)
+            adapted = cls.adapt(tokenizer).with_special_tokens(cls.added_tokens(setup))
             return cls.encoder_for(adapted, version)(adapted)
 
-        corpus = prepare_corpus(
+        corpora = prepare_corpora(
             setup.data,
             cls.fields,
             known.tokenizer if known else None,
@@ -84,26 +88,37 @@ class CorpusTask(Task[TextModel]):
             encoder,
             version,
             setup.model.vocabulary if setup.model.pretrained else None,
+            cls.translates,
         )
-        check_vocabulary(setup, corpus.tokenizer)
-        facts = cls.learn(corpus, known.facts if known else {}) | {holdout.VERSION_FACT: version}
-        task = cls(setup, TaskAssets(corpus.tokenizer, facts))
-        if setup.model.max_context and len(lengths := task.batching.required_lengths(corpus.train)):
-            valid_lengths = task.batching.required_lengths(task.store(corpus.valid))
-            fitted = with_fitted_context(setup, np.concatenate([lengths, valid_lengths]))
-            task = cls(fitted, task.assets)
-        batches = task.batching.training(corpus, size, seed)
+        trained, tokenizer = [corpus for corpus in corpora if corpus.examples], corpora[0].tokenizer
+        check_vocabulary(setup, tokenizer)
+        facts = cls.learn(trained, known.facts if known else {}) | {holdout.VERSION_FACT: version}
+        task = cls(setup, TaskAssets(tokenizer, facts))
+        if setup.model.max_context and len(lengths := task._required_lengths(corpora)):
+            task = cls(with_fitted_context(setup, lengths), task.assets)
+        batches = task.batching.training(trained, size, seed)
+        data = training_data(
+            batches, tokenizer, [(x.config, x.fingerprint, x.valid) for x in corpora]
+        )
+        tokens = sum(corpus.train.total for corpus in trained)
         log.info(
             "%s tokens to train on, with a vocabulary of %s; %s example(s) to validate on.",
-            *(f"{n:,}" for n in (corpus.train.total, corpus.tokenizer.size, len(corpus.valid))),
+            *(f"{n:,}" for n in (tokens, tokenizer.size, len(data.valid))),
         )
-        digests = fingerprints(corpus.fingerprint, corpus.valid, corpus.tokenizer)
-        return task, TrainingData(batches, corpus.valid, digests)
+        return task, data
+
+    def _required_lengths(self, corpora: Sequence[Corpus]) -> Numbers:
+        """The context that each training and validation record needs, if records are read whole."""
+        required = self.batching.required_lengths
+        lengths = [required(x.train, x.config) for x in corpora if x.examples]
+        if len(lengths[0]):
+            lengths += [required(self.store(x.valid), x.config) for x in corpora if x.valid]
+        return np.concatenate(lengths)
 
     @classmethod
-    def adapt(cls, tokenizer: Tokenizer) -> Tokenizer:
-        """The tokenizer with any further tokens that the task needs."""
-        return tokenizer
+    def added_tokens(cls, setup: Setup) -> list[str]:
+        """The special tokens that this data needs, and that a new model's vocabulary gains."""
+        return []
 
     @classmethod
     def encoder_for(cls, tokenizer: Tokenizer, rules_version: int) -> type[RecordEncoder]:
@@ -116,12 +131,13 @@ class CorpusTask(Task[TextModel]):
 
     def store(self, examples: Sequence[Record]) -> MemoryStore:
         """Tokenises a validation or test split in memory."""
-        store = MemoryStore(examples, self.tokenizer, self.encoder)
+        records = [example[: len(self.fields)] for example in examples]  # The first reference.
+        store = MemoryStore(records, self.tokenizer, self.encoder)
         check_ids(store.tokens, self.vocabulary)
         return store
 
     @classmethod
-    def learn(cls, corpus: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+    def learn(cls, corpora: Sequence[Corpus], facts: dict[str, Any]) -> dict[str, Any]:
         """The task's facts, given those of the model that it starts from."""
         return {}
 
@@ -134,7 +150,13 @@ class CorpusTask(Task[TextModel]):
         return dict(zip(self.fields, example, strict=True))
 
     def read(self, spec: str, config: DataConfig) -> list[Record]:
-        return sources.read_all(spec, config, self.fields)
+        return sources.read_shards(spec, self.open_scored(spec, config))
+
+    @classmethod
+    def open_scored(cls, spec: str, config: DataConfig) -> list[sources.Shard]:
+        if cls.translates:
+            return references.open_shards(spec, config)
+        return sources.open_shards(spec, config, cls.fields)
 
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
         return self.batching.evaluation(self.store(examples), size)
@@ -172,6 +194,22 @@ def fingerprints(train: str, valid: Sequence[Any], tokenizer: Tokenizer) -> dict
         "data.valid": digest(valid),
         "data.tokenizer": digest(tokenizer.description),
     }
+
+
+def training_data(
+    batches: Batches,
+    tokenizer: Tokenizer,
+    corpora: Sequence[tuple[ResolvedCorpus, str, Sequence[Any]]],
+) -> TrainingData:
+    """A corpus is given as its settings, its training text's digest and its validation split."""
+    digests = {}
+    for config, train, valid in corpora:
+        digests |= {config.setting("train"): train, config.setting("valid"): digest(valid)}
+    digests["data.tokenizer"] = digest(tokenizer.description)
+    by_corpus = {config.name: valid for config, _, valid in corpora}
+    return TrainingData(
+        batches, [x for valid in by_corpus.values() for x in valid], digests, by_corpus
+    )
 
 
 def stand_in_tokenizer(setup: Setup) -> Tokenizer:

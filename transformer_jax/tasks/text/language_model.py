@@ -62,16 +62,38 @@ class LanguageModelling(CorpusTask[LanguageModel]):
 
     @classmethod
     def variant(cls, data: DataConfig) -> type[Task]:
-        if sources.holds_conversations(data):
+        """Among conversations, a corpus of prompts and answers is read as conversations too."""
+        kinds = {}
+        for corpus in (corpus for corpus in data.each_corpus() if corpus.train):
+            with corpus.naming_errors():
+                if sources.holds_conversations(corpus):
+                    kinds["conversation"] = corpus
+                else:
+                    kinds["prompt-answer" if sources.holds_pairs(corpus) else "documents"] = corpus
+        documents = kinds.pop("documents", None)
+        if documents and kinds and cls.fields == sources.DOCUMENTS:
+            raise UserError(
+                f"{documents.setting('train')} holds documents, and "
+                f"{next(iter(kinds.values())).setting('train')} holds answers. Train on the "
+                "documents first, and then start from that run with model.pretrained."
+            )
+        if "conversation" in kinds:
             return find_task("conversation")
-        return find_task("prompt-answer") if sources.holds_pairs(data) else cls
+        return find_task("prompt-answer") if kinds else cls
 
     @classmethod
-    def learn(cls, corpus: Corpus, facts: dict[str, Any]) -> dict[str, Any]:
+    def learn(cls, corpora: Sequence[Corpus], facts: dict[str, Any]) -> dict[str, Any]:
         """The fact `opens` says whether a prompt begins with the start token."""
         if cls.fields != sources.DOCUMENTS:
             return {"opens": facts.get("opens", True)}
-        return {"opens": facts.get("opens") or corpus.examples >= MANY_DOCUMENTS}
+        documents = sum(corpus.examples for corpus in corpora)
+        return {"opens": facts.get("opens") or documents >= MANY_DOCUMENTS}
+
+    def scored_bytes(self, examples: Sequence[Record]) -> int:
+        """The size of the documents in UTF-8. Of answers, only a part of the text is scored."""
+        if self.fields != sources.DOCUMENTS:
+            return 0
+        return sum(len(text.encode()) for (text,) in examples)
 
     @property
     def batching(self) -> Batching:

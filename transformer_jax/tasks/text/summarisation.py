@@ -11,18 +11,30 @@ from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.data.tokenizers import scripts
-from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.tasks.base import Scores, Setup, TaskAssets, TrainingData
-from transformer_jax.tasks.text.translation import Part, Translation
+from transformer_jax.tasks.text.translation import Translation
+from transformer_jax.tasks.text.translation_parts import Part, Splitter
 from transformer_jax.utils.extras import need
 
 log = logging.getLogger(__name__)
+
+
+class Truncator(Splitter):
+    """A text is summarised whole, so one that is too long loses its end."""
+
+    def split(self, number: int, whole: Part) -> list[Part]:
+        if len(whole.ids) > self.max_length:
+            message = "Input %d has %d tokens, of which the model reads %d."
+            log.warning(message, number + 1, len(whole.ids), self.max_length)
+        return [Part(whole.text, whole.ids[: self.max_length])]
 
 
 class Summarisation(Translation):
     name = "summarisation"
     aliases = ("summarization",)
     reads_whole_source = False
+    higher_is_better = ("rouge1", "rouge2", "rougeL")
+    splitter = Truncator
 
     @classmethod
     def sentence_facts(cls, pairs: Sequence[Record]) -> dict[str, Any]:
@@ -42,21 +54,17 @@ class Summarisation(Translation):
     def default_limit(self, source_length: int) -> int:
         return 128
 
-    def parts_of(
-        self, number: int, whole: Part, max_length: int, decode: DecodeConfig
-    ) -> list[Part]:
-        if len(whole.ids) > max_length:
-            message = "Input %d has %d tokens, of which the model reads %d."
-            log.warning(message, number + 1, len(whole.ids), max_length)
-        return [Part(whole.text, whole.ids[:max_length])]
-
-    def compare(self, outputs: list[str], references: list[str]) -> Scores:
-        """The mean F-measures, from 0 to 100, with stemming."""
+    def compare(self, outputs: list[str], first: list[str], *others: list[Any]) -> Scores:
+        """The mean F-measures, from 0 to 100, with stemming. The best reference counts."""
         scorer = _scorer()
-        scores = [scorer.score(*pair) for pair in zip(references, outputs, strict=True)]
+        scores = [
+            scorer.score_multi(list(filter(None, references)), output)
+            for output, *references in zip(outputs, first, *others, strict=True)
+        ]
         means = {k: 100 * statistics.fmean(s[k].fmeasure for s in scores) for k in scores[0]}
-        unit = "words" if scripts.bleu_tokenizer(references) == "13a" else "char"
-        return means | {"signature": f"rouge|case:lc|stem:porter|tok:{unit}"}
+        unit = "words" if scripts.bleu_tokenizer(first) == "13a" else "char"
+        count = f"nrefs:{1 + len(others)}|" if others else ""
+        return means | {"signature": f"rouge|{count}case:lc|stem:porter|tok:{unit}"}
 
 
 def _scorer() -> Any:
