@@ -17,7 +17,7 @@ from transformer_jax.utils.settings import Settings
 PACKAGE = Path(tj.__file__).parent
 NOTICE = "<!-- Written by `make docs`. Edit the docstrings. -->"
 WITH_METHODS = (
-    "TrainingEvent",
+    tj.TrainingEvent,
     tj.Predictor,
     tj.Run,
     tj.Experiment,
