@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.block import OutputPositions, gather_positions
+from transformer_jax.layers.block import OutputPositions
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
@@ -234,11 +234,3 @@ def _token_dropout_scale(kept: Array, segments: SegmentIds) -> Float[Array, "bat
     segments = jnp.ones(kept.shape) if segments is None else segments
     same = segments[:, :, None] == segments[:, None]
     return 0.88 * kept * same.sum(axis=2) / jnp.maximum((same & kept[:, None]).sum(axis=2), 1)
-
-
-def first_vectors(hidden: Vectors, segments: SegmentIds) -> Float[Array, "batch width"]:
-    """The vector of each row's first real token."""
-    if segments is None:
-        return hidden[:, 0]
-    first = jnp.argmax(segments != 0, axis=1)
-    return gather_positions(hidden, first[:, None])[:, 0]
