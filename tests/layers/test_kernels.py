@@ -110,6 +110,8 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
             "Ampere",
         ),
         (2048, 64, Scoring(1, compute=TPU, **DROPOUT), "blockwise", "dropout"),
+        (2048, 64, Scoring(1, compute=GPU, cap=50), "blockwise", "model.score_cap"),
+        (2048, 64, Scoring(1, compute=TPU, cap=50), "blockwise", "model.score_cap"),
     ],
 )
 def test_the_choice_of_kernel_comes_with_its_reason(length, depth, scoring, name, reason):

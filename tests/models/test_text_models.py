@@ -97,8 +97,9 @@ def test_scan_and_remat_change_neither_the_gradient_nor_the_dropout():
     )
 
 
-def test_a_scan_runs_the_layers_that_are_left_after_its_whole_periods():
-    settings = {"layers": 5, "attention": "window,full", "window": 2, "value_embeddings": 2}
+def test_a_scan_leaves_out_an_odd_first_layer_and_those_after_its_whole_periods():
+    settings = {"layers": 6, "attention": "window,full", "window": 2, "value_embeddings": 2}
+    settings |= {"first_norm": False, "window_rotary_base": 5}
     scanned, plain = (
         run(tiny.model(compute=compute, embedding_skip=True, **settings), tiny.ids(2, 5))
         for compute in (Compute(scan=True, remat=True), Compute())

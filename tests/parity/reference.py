@@ -59,6 +59,13 @@ def outputs(place, texts, seconds=None, searches=()):
     return {name: x.numpy() for name, x in found.items()}
 
 
+def exact_outputs(place, text):
+    """The ids and logits of one text, computed in float64."""
+    model, tokenizer = load(place)
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    return {"ids": ids.numpy(), "logits": model.double()(ids).logits.numpy()}
+
+
 def chat_ids(place, conversations):
     tokenizer = transformers.AutoTokenizer.from_pretrained(place)
     return [tokenizer.apply_chat_template(c, return_dict=False) for c in conversations]
@@ -90,6 +97,17 @@ def written(place, inputs, options):
         tokens = model.generate(**batch, **options)[0, start:]
         found.append(tokenizer.decode(tokens, skip_special_tokens=True))
     return found
+
+
+def converted(place, texts, options):
+    """The translations of a model that CTranslate2 has converted."""
+    import ctranslate2
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    folder = ctranslate2.converters.TransformersConverter(place).convert(f"{place}-converted")
+    sources = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(texts).input_ids]
+    results = ctranslate2.Translator(folder).translate_batch(sources, **options)
+    return [tokenizer.decode(tokenizer.convert_tokens_to_ids(r.hypotheses[0])) for r in results]
 
 
 def entities(place, texts):

@@ -1,4 +1,4 @@
-"""Beside transformers itself: `make parity`. It downloads about 6 GB of models."""
+"""Beside transformers itself: `make parity`. It downloads about 8 GB of models."""
 
 import json
 
@@ -31,6 +31,7 @@ def assert_same(loaded, place, job):
         "distilbert/distilbert-base-uncased",
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",
+        "answerdotai/ModernBERT-base",
         "openai-community/gpt2",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "google-t5/t5-small",
@@ -44,6 +45,19 @@ def test_a_published_model_and_its_export_equal_transformers(name, tmp_path):
     assert_same(loaded, name, job)
     loaded.export(tmp_path)
     assert_same(loaded, tmp_path, job)
+
+
+def test_modernbert_equals_transformers_on_a_text_longer_than_its_window():
+    """In float32, transformers is itself 7e-4 away from these logits, which reach 55."""
+    name = "answerdotai/ModernBERT-base"
+    expected = reference("exact_outputs", place=name, text=" ".join(TEXTS * 8))
+    found = compare.run(tj.load(name).model, expected["ids"])
+    assert np.abs(found - expected["logits"]).max() < 1e-3
+
+
+def test_barts_classifier_equals_transformers():
+    name = "facebook/bart-large-mnli"
+    assert_same(tj.load(name), name, {"texts": TEXTS, "seconds": TEXTS[::-1]})
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in FIXTURES.iterdir()))
@@ -67,6 +81,18 @@ def test_a_run_from_scratch_equals_its_export_in_transformers(
     )
     loaded.export(tmp_path / "out")
     assert_same(loaded, tmp_path / "out", {"texts": ["A dog sees", "Now"], "searches": SEARCHES})
+
+
+def test_the_portable_translator_is_the_same_in_transformers_and_ctranslate2(pairs_file, tmp_path):
+    changes = {"train.steps": 300, "train.eval_every": 300, "model.width": 32}
+    loaded = tj.load(tiny.train("translation-portable", tmp_path / "run", pairs_file, changes))
+    loaded.export(tmp_path / "out")
+    texts = [line.split("\t")[0] for line in pairs_file.read_text("utf-8").splitlines()[:40]]
+    ours, job = loaded(texts, max_new_tokens=24), {"place": tmp_path / "out"}
+    assert len(set(ours)) > 20
+    assert ours == reference("written", **job, inputs=texts, options={"max_new_tokens": 24})
+    greedy = {"beam_size": 1, "max_decoding_length": 24}
+    assert ours == reference("converted", **job, texts=texts, options=greedy)
 
 
 def test_a_chat_turn_is_transformers():

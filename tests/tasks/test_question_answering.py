@@ -8,6 +8,7 @@ from tests.parity import compare
 from tests.parity.compare import FIXTURES
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.formats.questions import read_questions
+from transformer_jax.tasks.text import question_answering
 from transformer_jax.tasks.text.question_answering import answer_scores
 
 MODEL = FIXTURES / "distilbert-spans"
@@ -63,6 +64,32 @@ def test_every_layout_gives_the_same_question(tmp_path):
     (tmp_path / "a.csv").write_text("context,question,answer\nAl met Al,Who?,Bo\n")
     with pytest.raises(tj.UserError, match="line 2: its context does not hold its answer"):
         read_questions(str(tmp_path / "a.csv"), DataConfig())
+
+
+@pytest.mark.parametrize(
+    "unanswered",
+    [{"answers": [], "is_impossible": True}, {"answers": {"text": [], "answer_start": []}}],
+)
+def test_a_question_without_an_answer_points_at_the_first_token(unanswered, tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"context": "a b", "question": "who"} | unanswered)
+    )
+    examples, task = read_questions(str(tmp_path / "a.jsonl"), DataConfig()), tj.load(MODEL).task
+    assert [(row["starts"], row["ends"]) for row in task.encode(examples)] == [(0, 0)]
+    assert task.learn(examples, {}) == {"unanswerable": True}
+
+
+def test_no_answer_wins_if_every_window_prefers_it(monkeypatch):
+    def logits(model, mesh, rows):
+        """The first token has 2, and a `z` 3."""
+        return [np.tile(np.r_[2, 3 * np.equal(r["ids"][1:], z)][:, None], 2) for r in rows]
+
+    answer = tj.load(MODEL, {"decode.allow_no_answer": True})
+    (z,) = answer.tokenizer.encode("z")
+    monkeypatch.setattr(question_answering, "head_logits", logits)
+    pairs = [("who", "a b " * 80), ("who", "a b " * 80 + "z")]
+    assert [result["answer"] for result in answer(pairs)] == ["", "z"]
+    assert answer(pairs[0], allow_no_answer=False)["answer"]
 
 
 def test_scores_ignore_case_articles_and_punctuation():

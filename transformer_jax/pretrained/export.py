@@ -100,10 +100,14 @@ def export(
     files = {"config.json": config, **family.files(model, facts)}
     if tokenizer:
         files["tokenizer_config.json"] = _tokenizer_config(tokenizer, model)
+    if tokenizer and family.padding_id is not None:
+        # CTranslate2 needs a name for unknown tokens, even where any text can be spelled.
+        named = files["tokenizer_config.json"]
+        named["unk_token"] = named.get("unk_token") or named["pad_token"]
     if tokenizer and family.generates and family.head(task):
-        config |= _classifier_ids(tokenizer, family)
-        if (padding := config["pad_token_id"]) is not None:
-            files["tokenizer_config.json"]["pad_token"] = tokenizer.pieces([padding])[0]
+        config |= (ids := _classifier_ids(tokenizer, family))
+        if (pad := ids["pad_token_id"]) is not None:
+            files["tokenizer_config.json"]["pad_token"] = tokenizer.pieces([pad])[0]
     elif tokenizer and family.generates:
         ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
         ids |= {"decoder_start_token_id": tokenizer.start} if family.has_stack("encoder") else {}
@@ -146,7 +150,8 @@ def _classifier_ids(tokenizer: Tokenizer, family: Family) -> dict[str, int | Non
         return {"pad_token_id": tokenizer.role("pad_token"), **ends}
     candidates = tokenizer.role("pad_token"), tokenizer.end
     usable = (x for x in candidates if x is not None and [x] != tokenizer.frame.after[-1:])
-    return {"pad_token_id": next(usable, None), "eos_token_id": tokenizer.end}
+    ids = {"bos_token_id": tokenizer.role("bos_token"), "eos_token_id": tokenizer.end}
+    return ids | {"pad_token_id": next(usable, None)}
 
 
 def _their_tensors(

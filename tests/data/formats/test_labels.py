@@ -55,7 +55,7 @@ def test_another_split_may_spell_a_class_differently():
     ("content", "message"),
     [
         ('text,label\nA,3\nB,"1,2"\n', "line 3: '1,2' looks like several labels"),
-        ("text,label\nA,x\nB,y\nC,x|y\n", r"line 4: 'x\|y' looks like several labels"),
+        ('text,label\nA,"[0, 1, 0]"\n', r"line 2: '\[0, 1, 0\]' repeats a label"),
         ("text,label\nA,1\nB,0\nTotal,1\n", "line 4: 'Total' looks like a row of totals"),
         ("text,label\nA,1\nB,N/A\n", "line 3: the label is 'N/A'"),
         ("title,text,label\nBig news,We won.,1\n", r"(?s)title would be left.*title\+text,label"),
