@@ -129,8 +129,8 @@ def export(
             for name, content in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_text(json.dumps(content, indent=1), "utf-8")
-            if tokenizer:
-                (partial / "tokenizer.json").write_text(tokenizer.description, "utf-8")
+            for name, stored in (tokenizer.published_files() if tokenizer else {}).items():
+                (partial / name).write_bytes(stored)
             base = "" if family.is_headless(task) else family.base
             tensors.write(partial, _their_tensors(family, model, weights, base, dtype))
             os.replace(partial, out)
@@ -185,4 +185,5 @@ def _tokenizer_config(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, Any
         "model_input_names": ["input_ids", *types, "attention_mask"],
         **names,
         **{key: tokenizer.settings[key] for key in kept if key in tokenizer.settings},
+        **tokenizer.language_settings(),
     }

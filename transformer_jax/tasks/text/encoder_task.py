@@ -12,9 +12,10 @@ from jaxtyping import Array, Float
 
 from transformer_jax.data.config import DataConfig
 from transformer_jax.data.io.files import digest
-from transformer_jax.data.pipeline import corpus, holdout
+from transformer_jax.data.pipeline import corpus, holdout, mixture
 from transformer_jax.data.pipeline.batches import Batches, BatchSize, ExampleBatches
-from transformer_jax.data.pipeline.examples import Arrays, Listed
+from transformer_jax.data.pipeline.draws import Weighted
+from transformer_jax.data.pipeline.examples import Arrays, Examples, Listed
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.batching import Input
@@ -52,17 +53,19 @@ class EncoderTask(Task[TextEncoder]):
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
         data, version = setup.data, holdout.version_of(known.facts if known else None)
-        examples, train, valid = holdout.read_splits(
-            cls.read, lambda example: cls.texts(example)[0], data, version
-        )
-        train = cls.fit_to_train(train, valid, data)
+        corpora = mixture.read_corpora(cls.read, lambda x: cls.texts(x)[0], data, version)
+        examples = [example for x in corpora for example in x.examples]
+        valid = [example for x in corpora for example in x.valid]
+        trained = [
+            x._replace(train=cls.fit_to_train(x.train, valid, x.config)) for x in corpora if x.train
+        ]
+        train = [example for x in trained for example in x.train]
         if known and known.tokenizer:
             tokenizer = known.tokenizer
         elif data.tokenizer:
             tokenizer = Tokenizer.load(data.tokenizer)
         else:
-            texts = [part for example in train for part in cls.texts(example)]
-            tokenizer = Tokenizer(corpus.learn_from(texts, data, sum(map(len, texts))))
+            tokenizer = corpus.learn_from_corpora(trained, cls.texts, data)
         if setup.model.backbone == "encoder":  # Other bodies read texts as they were trained to.
             tokenizer = tokenizer.for_encoders()
         facts = cls.learn(examples, known.facts if known else {}) | {holdout.VERSION_FACT: version}
@@ -70,8 +73,13 @@ class EncoderTask(Task[TextEncoder]):
             lengths = np.array(cls.example_lengths([*train, *valid], tokenizer), int)
             setup = batching.with_fitted_context(setup, lengths)
         task = cls(setup, TaskAssets(tokenizer, facts))
-        digests = corpus_task.fingerprints(digest(examples), valid, tokenizer)
-        return task, TrainingData(task.batches(train, size, seed), valid, digests)
+        if len(trained) == 1:
+            batches = task.batches(train, size, seed)
+        else:
+            mixed = [Weighted(x.config.name, x.config.weight, x.train) for x in trained]
+            batches = task._mixed_batches(mixed, size, seed)
+        splits = [(x.config, digest(x.examples), x.valid) for x in corpora]
+        return task, corpus_task.training_data(batches, tokenizer, splits)
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
@@ -138,9 +146,17 @@ class EncoderTask(Task[TextEncoder]):
         return TextEncoder(self.setup.model, self.vocabulary, *head, compute=compute, rngs=rngs)
 
     def batches(self, examples: Sequence[Any], size: BatchSize, seed: int = 0) -> Batches:
-        listed = Listed(list(self.encode(examples)), self.per_example)
-        check_ids(listed.joined["inputs"], self.vocabulary)
-        return ExampleBatches(listed, size, self.context, self.packs and self.setup.data.pack, seed)
+        return self._mixed_batches([Weighted("", None, examples)], size, seed)
+
+    def _mixed_batches(
+        self, corpora: Sequence[Weighted[Sequence[Any]]], size: BatchSize, seed: int
+    ) -> Batches:
+        mixed: list[Weighted[Examples]] = []
+        for name, weight, examples in corpora:
+            listed = Listed(list(self.encode(examples)), self.per_example)
+            check_ids(listed.joined["inputs"], self.vocabulary)
+            mixed.append(Weighted(name, weight, listed))
+        return ExampleBatches(mixed, size, self.context, self.packs and self.setup.data.pack, seed)
 
     def logits(
         self, model: TextEncoder, batch: Batch, dropout_key: Key
