@@ -134,10 +134,11 @@ MODELS = {
     "m2m-100": ("M2M100ForConditionalGeneration", TRANSLATOR),
     "mt5": ("MT5ForConditionalGeneration", T5 | {"num_heads": 3, "num_layers": 1}),
 }
+BAD_WORDS = [[2], *([i] for i in range(1, 60, 2) if i not in (9, 31))]  # SEARCHES end on 9 and 31.
 GENERATION = {
     "bart": {"forced_bos_token_id": 0, "no_repeat_ngram_size": 3},
     # With so many bad words, sharing out their probability changes which beam wins.
-    "marian": {"bad_words_ids": [[i] for i in range(1, 60, 2)] + [[2]], "renormalize_logits": True},
+    "marian": {"bad_words_ids": BAD_WORDS, "renormalize_logits": True},
     "m2m-100": {"forced_bos_token_id": 40, "suppress_tokens": [1]},
 }
 FRAMES = dict.fromkeys(("gpt2", "qwen"), "$A") | dict.fromkeys(("llam", "mist", "gemm"), "<s> $A")
