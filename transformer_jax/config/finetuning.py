@@ -41,7 +41,7 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
         if by_user.get("model.max_context"):
             raise UserError(f"{path} has learned its positions. Leave model.max_context out.")
         model = model.replace(max_context=None)
-    elif model.context > TRAIN_LENGTH and find_task(task).body == "decoder":
+    elif _needs_shorter_rows(model, task):
         model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
     # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
     rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
@@ -54,3 +54,10 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
             "optimizer": OptimizerConfig(learning_rate=rate, weight_decay=0.01).model_dump(),
         }
     )
+
+
+def _needs_shorter_rows(model: ModelConfig, task: str) -> bool:
+    """An encoder with about that many positions, such as ESM-2, trains on all of them."""
+    if task == "masked-lm":
+        return model.context > 2 * TRAIN_LENGTH
+    return model.context > TRAIN_LENGTH and find_task(task).body == "decoder"

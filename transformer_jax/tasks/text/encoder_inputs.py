@@ -59,4 +59,8 @@ def attention_on_ids(
     attention_views.check_length(len(ids), model.config.context)
     tokens, inputs = spell(tokenizer, ids), [ids, np.ones_like(ids), types]
     weights = attention_views.weights_of_one(model, inputs, TextEncoder.hidden)
-    return attention_views.labelled(weights, **dict.fromkeys(weights, (tokens, tokens)))
+    is_shifted = model.config.backbone == "encoder-decoder"
+    read = spell(tokenizer, ids[-1:] + ids[:-1]) if is_shifted else tokens
+    return attention_views.labelled(
+        weights, encoder=(tokens, tokens), decoder=(read, read), cross=(read, tokens)
+    )
