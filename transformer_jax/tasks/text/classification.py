@@ -39,7 +39,6 @@ class Classification(EncoderTask):
     name = "classification"
     aliases = ("text-classification", "sentiment-analysis", "sentiment")
     head = "classes"
-    higher_is_better = ("accuracy", "f1", "matthews", "micro_f1", "pearson")
     other_bodies = ("decoder", "encoder-decoder")
     per_example = ("targets", "weights")
     plot = "bars"
@@ -168,6 +167,12 @@ class Classification(EncoderTask):
             expected = "two texts, with a tab between them" if pairs else "one text"
             raise UserError(f"Input {number + 1} must be {expected}.")
         return list(map(str, parts))
+
+    @property
+    def higher_is_better(self) -> tuple[str, ...]:  # type: ignore[override]
+        if self.is_multi_label:
+            return "accuracy", "f1", "micro_f1"
+        return ("pearson",) if len(self.labels) == 1 else ("accuracy", "f1", "matthews")
 
     def assess(
         self, model: TextEncoder, mesh: Mesh, examples: Sequence[Record], loss: float
