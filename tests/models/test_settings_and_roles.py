@@ -45,7 +45,7 @@ OTHER_VALUES = {
 }
 READ_OUTSIDE_MODELS = {
     *("pretrained", "family", "vocabulary", "context", "max_context", "train_length"),
-    *("stages", "recurrent", "image_size", "pooling", "unit_embeddings"),
+    *("stages", "recurrent", "image_size", "pooling", "unit_embeddings", "size"),
 }
 READ_BY_OTHER_HEADS = {"words": {"pooler", "classifier_pooling"}, "classes": {"tie_embeddings"}}
 """What an encoder with each head leaves to the other."""
@@ -102,6 +102,11 @@ def test_the_settings_that_a_model_does_not_declare_change_nothing(name):
 def test_every_model_setting_belongs_to_some_model():
     used = [MODELS[name][0].settings(config_of(name)) for name in MODELS]
     assert [key for key in tj.ModelConfig.model_fields if not any(key in x for x in used)] == []
+
+
+@pytest.mark.parametrize(("given", "read"), [("30M", 30_000_000), ("auto", "auto"), (None, None)])
+def test_a_size_is_a_count_or_auto(given, read):
+    assert tj.ModelConfig(size=given).size == read
 
 
 def last_name(node):

@@ -16,7 +16,7 @@ from transformer_jax.layers.feed_forward import Activation
 from transformer_jax.layers.positions import Sinusoids
 from transformer_jax.layers.recurrent import CellKind
 from transformer_jax.models import own_parts
-from transformer_jax.utils.settings import Count, Positive, Rate, Settings, Whole
+from transformer_jax.utils.settings import Count, LargeCount, Positive, Rate, Settings, Whole
 
 Positions = Literal[
     "none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"
@@ -41,6 +41,9 @@ class ModelConfig(Settings):
     """The published family that the model came from, which `export` tries first."""
     vocabulary: Count | None = None
     """Rows in the table of token vectors. By default, the tokenizer's size."""
+    size: LargeCount | Literal["auto"] | None = None
+    """A count of parameters such as `30M`, or `auto`. It chooses the shape, batch, rates and length
+    that are not given. See [Sizing](sizing.md)."""
     layers: Layers = 4
     """Blocks in each stack."""
     decoder_layers: Layers | None = None

@@ -181,7 +181,7 @@ class LanguageModel(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        return text_settings(config) | GENERATOR | uses(options="max_context train_length")
+        return text_settings(config) | GENERATOR | uses(options="size max_context train_length")
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, length: int, documents: int = 0) -> Work:
@@ -239,7 +239,7 @@ class EncoderDecoder(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        translator = uses("decoder_layers recurrent", options="max_context")
+        translator = uses("decoder_layers recurrent", options="size max_context")
         return text_settings(config) | GENERATOR | translator
 
     @staticmethod
