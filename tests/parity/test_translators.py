@@ -109,15 +109,14 @@ def test_translations_and_scores_are_transformers(published, name):
     assert_translates_as(model, expected["texts", name], max_new_tokens=10, beams=2, **languages)
 
 
-def test_fine_tuned_exports_translate_in_transformers_as_they_do_here(published, tmp_path):
-    data = tmp_path / "pairs.tsv"
+def brief_training(folder):
+    data = folder / "pairs.tsv"
     data.write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS), "utf-8")
-    settings = {
-        "data.train": data,
-        "data.valid": data,
-        "train.steps": 2,
-        "decode.max_new_tokens": 10,
-    }
+    return {"data.train": data, "data.valid": data, "train.steps": 2, "decode.max_new_tokens": 10}
+
+
+def test_fine_tuned_exports_translate_in_transformers_as_they_do_here(published, tmp_path):
+    settings = brief_training(tmp_path)
     jobs, runs = {}, {}
     for name, (_, *languages) in TRANSLATORS.items():
         start = {
@@ -133,14 +132,7 @@ def test_fine_tuned_exports_translate_in_transformers_as_they_do_here(published,
 
 
 def test_the_export_of_a_multilingual_run_takes_its_tags_in_the_text(tmp_path):
-    data = tmp_path / "pairs.tsv"
-    data.write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS), "utf-8")
-    settings = {
-        "data.train": data,
-        "data.valid": data,
-        "train.steps": 2,
-        "decode.max_new_tokens": 10,
-    }
+    settings = brief_training(tmp_path)
     settings |= {"data.languages": "en,de", "data.both_directions": True, "model.width": 16}
     run = tj.train("translation-portable", tmp_path / "run", settings)
     tj.export(run, tmp_path / "export")

@@ -6,6 +6,8 @@ import sacrebleu
 
 import transformer_jax as tj
 from tests import tiny
+from tests.serving.conftest import Served
+from transformer_jax.serving import server
 from transformer_jax.tasks import corpora
 
 WORDS = {
@@ -122,9 +124,28 @@ def test_a_missing_or_unknown_language_gets_the_list_of_languages(trained, optio
         tj.load(trained)("one", **options)
 
 
+def test_adapting_a_multilingual_run_needs_the_language_and_keeps_the_others(trained, tmp_path):
+    settings = {"model.pretrained": trained.path, "data.train": write_pairs(tmp_path, "en", "fr")}
+    with pytest.raises(tj.UserError, match="Its languages are: de, fr"):
+        tj.prepare("translation", settings)
+    experiment = tj.prepare("translation", settings | {"data.languages": "en,fr"})
+    assert {marks for marks, _, _ in examples_in(experiment)} == {">>fr<<"}
+    assert experiment.task.languages.names == ["de", "fr"]
+
+
 def test_a_model_without_languages_refuses_one(translation_run):
-    with pytest.raises(tj.UserError, match="one target language"):
+    with pytest.raises(tj.UserError, match="no languages to choose from"):
         tj.load(translation_run)("one", language="fr")
+
+
+def test_a_request_to_the_server_chooses_its_language(trained):
+    model = tj.load(trained)
+    with server.running(model) as url:
+        call = Served(model, url).call
+        _, answer = call("/predict", {"inputs": "one two three", "language": "fr"})
+        status, refusal = call("/predict", {"inputs": "one two three"})
+    assert model("one two three", language="fr") in json.dumps(answer)
+    assert (status, "de, fr" in json.dumps(refusal)) == (400, True)
 
 
 def test_each_corpus_is_scored_as_it_would_be_alone(trained):

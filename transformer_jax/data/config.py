@@ -140,7 +140,7 @@ class DataConfig(Settings):
             main = CorpusConfig(train=self.train, valid=self.valid, test=self.test)
             corpora = {MAIN: main} | corpora
         weighted = any(corpus.weight for corpus in corpora.values())
-        shared = dict(self) | dict.fromkeys(("train", "valid", "test")) | {"corpora": {}}
+        shared: dict[str, Any] = dict(self, train=None, valid=None, test=None, corpora={})
         shared |= {"weight": 1.0 if weighted else None, "is_mixed": len(corpora) > 1}
         scored = [(name, x) for name, c in corpora.items() for x in (c.valid, c.test) if x]
         resolved = []
@@ -148,7 +148,7 @@ class DataConfig(Settings):
             own: dict[str, Any] = {key: value for key, value in corpus if value is not None}
             if corpus.back_translated:
                 own = {"holdout": 0.0, "both_directions": False} | own
-            elsewhere = [(f"the corpus {other}", x) for other, x in scored if other != name]
+            elsewhere = tuple((f"the corpus {other}", x) for other, x in scored if other != name)
             resolved.append(ResolvedCorpus(**shared | own, name=name, scored_elsewhere=elsewhere))
         return resolved
 

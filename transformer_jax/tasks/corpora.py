@@ -95,13 +95,14 @@ def combined_scores(corpora: Sequence[ScoredCorpus], scores: Sequence[Scores]) -
     """
     if len(corpora) == 1:
         return scores[0]
-    weights, overall = [corpus.weight for corpus in corpora], {}
+    weights = [corpus.weight for corpus in corpora]
+    overall: Scores = {}
     for name in scores[0]:
         values = [own.get(name) for own in scores]
         if not all(isinstance(value, int | float) for value in values):
             overall |= {name: values[0]} if values.count(values[0]) == len(values) else {}
         elif name in COUNTS:
-            overall[name] = sum(values)  # type: ignore[arg-type]
+            overall[name] = sum(own[name] for own in scores)
         elif name == "perplexity":  # It stays the exponential of the loss.
             overall[name] = math.exp(statistics.fmean([math.log(x[name]) for x in scores], weights))
         else:

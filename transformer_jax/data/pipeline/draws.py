@@ -10,7 +10,7 @@ from transformer_jax.data.pipeline.store import Numbers
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 RESOLUTION = 1024
 """Amounts of rows are counted in fractions this fine, so that all arithmetic is in integers."""
 

@@ -8,6 +8,7 @@ with the files inside a model of the type `SentencePiece`.
 import base64
 import copy
 import functools
+import importlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -73,7 +74,7 @@ def published_files(model: Mapping[str, Any]) -> dict[str, bytes]:
 
 def t5(folder: Folder, settings: Mapping[str, Any]) -> Spec:
     """A unigram model as transformers converts it for the tokenizers library, without bytes."""
-    from sentencepiece import sentencepiece_model_pb2 as schema
+    schema: Any = importlib.import_module("sentencepiece.sentencepiece_model_pb2")  # untyped
 
     model = schema.ModelProto.FromString(folder.read(T5))
     kinds = schema.ModelProto.SentencePiece

@@ -188,21 +188,13 @@ def check_vocabulary(setup: Setup, tokenizer: Tokenizer) -> None:
         raise UserError(f"model.vocabulary must be at least {tokenizer.size}. Leave it out.")
 
 
-def fingerprints(train: str, valid: Sequence[Any], tokenizer: Tokenizer) -> dict[str, str]:
-    return {
-        "data.train": train,
-        "data.valid": digest(valid),
-        "data.tokenizer": digest(tokenizer.description),
-    }
-
-
 def training_data(
     batches: Batches,
     tokenizer: Tokenizer,
     corpora: Sequence[tuple[ResolvedCorpus, str, Sequence[Any]]],
 ) -> TrainingData:
     """A corpus is given as its settings, its training text's digest and its validation split."""
-    digests = {}
+    digests: dict[str, str] = {}
     for config, train, valid in corpora:
         digests |= {config.setting("train"): train, config.setting("valid"): digest(valid)}
     digests["data.tokenizer"] = digest(tokenizer.description)

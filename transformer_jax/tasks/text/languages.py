@@ -105,8 +105,8 @@ class Languages:
             return Openings([code, *marks], [target])
         if not self.tags and direction.target:
             raise UserError(
-                f"This model has one target language, and no name for it. Leave the language "
-                f"{direction.target} out. A run learns names from data.languages."
+                "This model has no languages to choose from. Leave decode.language="
+                f"{direction.target} out, or train one with data.languages."
             )
         tag = self.tags[_known("decode.language", direction.target, self.tags)] if self.tags else ""
         ids = self._ids(tag, f"to {direction.target}:") if tag else []
@@ -139,14 +139,14 @@ class Languages:
         """The facts of this model once it has been trained on some corpora."""
         forward = _forward_targets(corpora)
         default = min(forward) if len(forward) == 1 else self._default
-        if self.codes or not forward:
+        if self.codes or not (forward or self.tags):
             return {"language": default} if default else {}
         tags = dict(self.tags)
         if self._published.get("language_tags") and all(tags.values()):  # A typo is no language.
             for language in forward:
                 _known("data.languages", language, tags)
         if len(forward) == 1 and default not in tags:
-            tags = {name: tag for name, tag in tags.items() if tag} | {default: ""}
+            tags = {name: tag for name, tag in tags.items() if tag} | {min(forward): ""}
         tags |= {language: _tag(language) for language in _to_tag(corpora, tags)}
         return {"languages": tags, "language": default}
 

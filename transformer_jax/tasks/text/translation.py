@@ -199,6 +199,8 @@ class Translation(CorpusTask[Seq2Seq]):
         """The languages of a call: its own, or else those of the data, or else the model's."""
         data = self.setup.data
         target = decode.language or data.target_language or self.languages.default_target(decode)
+        if target == data.target_language and not self.languages.names:
+            target = None  # It only describes the data, and asks nothing of the model.
         return Direction(decode.source_language or data.source_language, target)
 
     def openings(
