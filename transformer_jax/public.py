@@ -13,6 +13,7 @@ from transformer_jax.layers.attention.mechanisms.custom import register_attentio
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention
 from transformer_jax.layers.block import Block
 from transformer_jax.layers.feed_forward import FeedForward
+from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import LayerNorm, RMSNorm
 from transformer_jax.layers.positions import (
     LearnedPositions,
@@ -24,6 +25,7 @@ from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.detr import Detr
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.forecaster import Forecaster
+from transformer_jax.models.own_parts import register_feed_forward, register_mixer, register_norm
 from transformer_jax.models.parts import Decoder, DecoderBlock, Encoder, EncoderBlock
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.speech import SpeechToText
@@ -55,12 +57,13 @@ __all__ = [  # noqa: RUF022
     "MeshConfig", "make_mesh", "shard_batch",
     # Extending
     "Task", "EncoderTask", "Loss", "read_all", "register_attention", "Family", "TrainingEvent",
+    "register_feed_forward", "register_norm", "register_mixer",
     # Models
     "ModelConfig", "EncoderDecoder", "LanguageModel", "TextEncoder", "Encoder", "Decoder", "Rngs",
     "RecurrentEncoderDecoder", "VisionTransformer", "Swin", "Detr", "SpeechToText", "Forecaster",
     # Layers
     "scaled_dot_product_attention", "MultiHeadAttention", "FeedForward", "LayerNorm", "RMSNorm",
-    "Block", "EncoderBlock", "DecoderBlock", "BahdanauAttention", "LuongAttention",
+    "Linear", "Block", "EncoderBlock", "DecoderBlock", "BahdanauAttention", "LuongAttention",
     "Mask", "causal_mask", "padding_mask", "segment_mask",
     "sinusoidal_positions", "rotary_positions", "LearnedPositions", "alibi",
 ]  # fmt: skip

@@ -247,7 +247,8 @@ def check_snippets(page, variables, values):
     elif page == "generating":
         _check_generating(**variables)
     elif page == "extending":
-        assert isinstance(FAMILIES["mistral"], variables["Mistral"])
+        assert isinstance(FAMILIES["aquila"], variables["Aquila"])
+        assert variables["model"](np.ones((1, 3), int)).shape == (1, 3, 100)
         (row,) = variables["run"].metrics
         assert row["embedding_norm"] > 0 < row["small_embeddings"]
         assert row["learning_rate"] <= 3e-4

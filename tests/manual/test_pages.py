@@ -61,7 +61,7 @@ def workshop(tmp_path, monkeypatch, translation_run):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(expected.TYPED.encode())))
     samples.write_all()
     yield translation_run
-    FAMILIES.pop("mistral", None)
+    FAMILIES.pop("aquila", None)
 
 
 def run_command(program, line, capsys):

@@ -34,11 +34,13 @@ def curves(panels: Mapping[str, Mapping[str, Line]]) -> "Figure":
     }
     height = math.ceil(len(panels) / COLUMNS)
     figure, explained = pictures.new_figure(12, 3.4 * max(height, 1)), [[""]]
+    every_name = list(dict.fromkeys(name for lines in panels.values() for name in lines))
     for number, (title, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(height, min(len(panels), COLUMNS), number)
-        for rows, key in lines.values():
+        for name, (rows, key) in lines.items():
             steps, values = ([row[k] for row in rows if key in row] for k in ("step", key))
-            axes.plot(steps, values, marker="o" if len(steps) < 15 else None, markersize=4)
+            colour, marker = f"C{every_name.index(name) if name else 0}", "o" * (len(steps) < 15)
+            axes.plot(steps, values, color=colour, marker=marker, markersize=4)
         axes.set_title(title, **pictures.as_text())
         axes.set_xlabel("step")
         axes.spines[["top", "right"]].set_visible(False)

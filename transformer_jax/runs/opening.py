@@ -90,7 +90,7 @@ def _open(path: Source, overrides: Overrides) -> Opened:
         config = config.overridden({k: v for k, v in settings.items() if k not in requested})
     tokenizer = origin.tokenizer
     if requested.get("data.test"):  # The file is read as training would read it.
-        variant = task.variant(config.data.replace(train=config.data.test))
+        variant = task.variant(config.data.replace(train=config.data.test, corpora={}))
         if "task" not in requested and variant is not task and issubclass(variant, task):
             return _open(path, {**requested, "task": variant.name})
         if tokenizer and task.name != origin.task:

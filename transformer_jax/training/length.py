@@ -129,7 +129,7 @@ class Pacer:
 
     def _steps_that_fit(self, step_seconds: float) -> int:
         step, seconds_left = self._progress.step, 60 * (self._config.minutes or 0) - self.seconds
-        validation_seconds = min(self._validations[-2:], default=0.0)
+        validation_seconds = self._validations[-1] if self._validations[1:] else 0.0
 
         def seconds_to(steps: int) -> float:
             interval = self._config.validation_interval(steps)

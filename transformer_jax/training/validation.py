@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.inference.config import DecodeConfig
+from transformer_jax.inference.fixed_shapes import FixedShapeSession
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Samples, Scores, Task
 from transformer_jax.tasks.corpora import ScoredCorpus, combined_scores
@@ -100,7 +101,7 @@ class Validator:
             self._model(weights),
             zip(self._corpora, self._scored, self._losses, strict=True),
         )
-        with _without_warnings_about_inputs():
+        with FixedShapeSession().active(), _without_warnings_about_inputs():
             return [
                 self._scoring(corpus.task).assess(model, self._mesh, examples, losses["loss"])
                 for corpus, examples, losses in each
@@ -141,7 +142,7 @@ class Validator:
         return Blueprint(functools.partial(self._task.build, compute=self._compute))
 
     def _model(self, weights: Weights) -> Any:
-        """The model as it would be loaded, so that both run the same compiled programs."""
+        """The model as it would be loaded, with its matrices in the compute type."""
         roles, dtype = self._blueprint.roles, self._compute.dtype
         return self._blueprint.merge(
             {name: x.astype(dtype) if roles[name].is_matrix else x for name, x in weights.items()}
