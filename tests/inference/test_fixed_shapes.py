@@ -17,7 +17,7 @@ def test_outputs_of_other_lengths_compile_nothing_more(caplog):
         FixedShapeSession().run(model, mesh, requests)
         return [len(request.outputs[0].tokens) for request in requests]
 
-    assert lengths(min_new_tokens=1)[0] < 55
+    assert max(lengths(repetition_penalty=100)) < 55
     with jax.log_compiles():
         assert min(lengths(min_new_tokens=55)) >= 55
     assert "Compiling" not in caplog.text

@@ -251,6 +251,6 @@ def check_snippets(page, variables, values):
         assert variables["model"](np.ones((1, 3), int)).shape == (1, 3, 100)
         (row,) = variables["run"].metrics
         assert row["embedding_norm"] > 0 < row["small_embeddings"]
-        assert row["learning_rate"] <= 3e-4
+        assert row["learning_rate"] == pytest.approx(3e-4)
     else:
         assert values in ([], [None]), "Say here what this page's snippets give."
