@@ -75,16 +75,15 @@ def test_a_schedule_is_the_same_with_its_length_as_an_argument(name):
 
 
 def simulate(clock, config, progress, step_seconds, validation_seconds):
-    """A run in which compiling the step takes 20 seconds, and the validation 5 more."""
-    pacer, compiling = length.Pacer(config, progress, 4000, clock.now), 5
+    """A run in which compiling takes 20 seconds."""
+    pacer = length.Pacer(config, progress, 4000, clock.now)
     clock.now += 20
     while progress.step < progress.steps:
         progress.step += 1
         clock.now += step_seconds
         if pacer.validation_is_due:
             with pacer.validating():
-                clock.now += validation_seconds + compiling
-                compiling = 0
+                clock.now += validation_seconds
         if pacer.estimate_is_due:
             pacer.estimate()
     progress.seconds = pacer.seconds

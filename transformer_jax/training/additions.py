@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from transformer_jax.layers.dropout import fold
 from transformer_jax.tasks.base import Batch, Loss
 from transformer_jax.training.metrics import check_column
 
-OwnOptimizer = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 AddedLoss = Callable[[Any, Batch, Array], Float[Array, ""]]
 """A function of the model, a batch and a random key. It returns a mean, as the logged loss is."""
 PROBE_STEPS = 3

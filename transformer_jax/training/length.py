@@ -47,8 +47,8 @@ def planned_steps(config: TrainConfig, task: Task, batches: Batches) -> int:
 class Pacer:
     """Keeps a run's clock, and turns `train.minutes` into `progress.steps` by timing the run.
 
-    While it is `timing`, it revises the length now and then, and asks for two validations: one that
-    compiles, and one that is timed. Then it fixes the length for good. The first host's clock
+    While it is `timing`, it revises the length now and then, and asks for a validation to time. Then
+    it fixes the length for good. Everything must have been compiled before. The first host's clock
     decides for all hosts.
     """
 
@@ -56,7 +56,7 @@ class Pacer:
         """`steps` is the planned length, and `began` the clock's reading when training began."""
         self._config, self._progress, self._first = config, progress, progress.step
         self._began = began - progress.seconds
-        self._validations: list[float] = []
+        self._validation_seconds: float | None = None
         self._timed_from: tuple[int, float] | None = None
         self._paused = 0.0
         self._next_estimate, self._last_timed = progress.step + 1, MAX_STEPS
@@ -87,8 +87,8 @@ class Pacer:
         interval = self._config.validation_interval(steps)
         if step == steps or (step % interval == 0 and (self._config.eval_every or not self.timing)):
             return True
-        wanted = ((self._first + self._last_timed) / 2, self._last_timed, math.inf)
-        return self.timing and step >= wanted[min(len(self._validations), 2)]
+        is_halfway = step >= (self._first + self._last_timed) / 2
+        return self.timing and is_halfway and self._validation_seconds is None
 
     @property
     def estimate_is_due(self) -> bool:
@@ -99,8 +99,8 @@ class Pacer:
     def validating(self) -> Iterator[None]:
         began = self.seconds
         yield
-        self._validations.append(self.seconds - began)
-        self._paused += self._validations[-1]
+        self._validation_seconds = self.seconds - began
+        self._paused += self._validation_seconds
 
     def estimate(self) -> None:
         """Revises the length, or fixes it. The devices must have finished their steps."""
@@ -113,7 +113,7 @@ class Pacer:
         step_seconds = (self.seconds - began - self._paused) / (step - first)
         steps = self._steps_that_fit(step_seconds)
         timed = min((steps - self._first) * TIMED_SHARE, MAX_TIMED_SECONDS / step_seconds)
-        is_final = step >= self._last_timed and len(self._validations) >= 2
+        is_final = step >= self._last_timed and self._validation_seconds is not None
         self._progress.steps, self._last_timed = cluster.from_first_host(
             [steps, self._first + int(timed)]
         )
@@ -129,7 +129,7 @@ class Pacer:
 
     def _steps_that_fit(self, step_seconds: float) -> int:
         step, seconds_left = self._progress.step, 60 * (self._config.minutes or 0) - self.seconds
-        validation_seconds = self._validations[-1] if self._validations[1:] else 0.0
+        validation_seconds = self._validation_seconds or 0.0
 
         def seconds_to(steps: int) -> float:
             interval = self._config.validation_interval(steps)

@@ -69,6 +69,7 @@ class Loop:
         self._compiled: dict[Any, Any] = {}
         self._unread: deque[tuple[StepMetrics, float]] = deque()
         self._stopped_by_callback = False
+        self.state: TrainState
 
     @property
     def finished(self) -> bool:
@@ -134,9 +135,8 @@ class Loop:
     def _train(self, requests: signals.StopRequests) -> int:
         """Runs steps. Returns the number of the signal that stopped it early, or 0."""
         config, progress, pacer = self.config, self.progress, self.pacer
-        if pacer.timing:  # No compilation may come after the length has been fixed.
-            for step in self.train.first_steps():
-                self._compiled_step(next(self._batches(step, step + 1)))
+        if pacer.timing:
+            self._compile_ahead()
         batches = self._batches(progress.step, MAX_STEPS if pacer.timing else progress.steps)
         vote, saved_at, stop = cluster.Vote(self.mesh), time.monotonic(), 0
         while not (self.finished or stop or self._stopped_by_callback):
@@ -168,6 +168,13 @@ class Loop:
                 self._save()
                 saved_at = time.monotonic()
         return stop
+
+    def _compile_ahead(self) -> None:
+        """A compilation in the middle of a timed run would cut its schedule short."""
+        for step in self.train.first_steps():
+            self._compiled_step(next(self._batches(step, step + 1)))
+        with self.meter.paused():
+            self.validator(self.state.eval_weights)
 
     def _due(self, interval: int | None) -> bool:
         return interval is not None and self.progress.step % interval == 0

@@ -211,7 +211,7 @@ class Trainer:
         key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
         scale = state.loss_scale if self.scale_loss else 1.0
 
-        def objective(weights: Weights, microbatch: Batch, key: Key) -> tuple[Array, Loss]:
+        def objective(weights: Weights, microbatch: Batch, key: Array) -> tuple[Array, Loss]:
             model = self.blueprint.merge(state.weights | weights)
             loss = training_loss(self.task, model, microbatch, key, self.config.label_smoothing)
             loss = self.additions.added_to(loss, model, microbatch, key)
