@@ -47,9 +47,9 @@ def planned_steps(config: TrainConfig, task: Task, batches: Batches) -> int:
 class Pacer:
     """Keeps a run's clock, and turns `train.minutes` into `progress.steps` by timing the run.
 
-    While it is `timing`, it revises the length now and then, and asks for a validation to time. Then
-    it fixes the length for good. Everything must have been compiled before. The first host's clock
-    decides for all hosts.
+    While it is `timing`, it revises the length now and then, and asks for a validation to time.
+    Then it fixes the length for good. Everything must have been compiled before. The first host's
+    clock decides for all hosts.
     """
 
     def __init__(self, config: TrainConfig, progress: Progress, steps: int, began: float) -> None:
