@@ -17,7 +17,7 @@ from transformer_jax.tasks.text.languages import Openings
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, pairs_file):
-    settings = {"model.width": 32, "train.steps": 300, "train.eval_every": 300}
+    settings = {"model.width": 32, "model.context": 48, "train.steps": 300, "train.eval_every": 300}
     settings |= {"train.average": 0.9, "decode.max_new_tokens": None, "data.max_skipped": 0.1}
     return tiny.train("translation", tmp_path_factory.mktemp("run"), pairs_file, settings)
 
@@ -35,7 +35,7 @@ def test_scores_equal_a_count_by_hand_over_each_example_once(trained, tmp_path):
     for pair in pairs:
         source, target = ([*tokenizer.encode(text), tokenizer.end] for text in pair)
         arrays = source, [tokenizer.start, *target[:-1]], [1] * len(source), [1] * len(target)
-        logs = np.asarray(run(*(np.pad(x, (0, 32 - len(x)))[None] for x in arrays)))
+        logs = np.asarray(run(*(np.pad(x, (0, 48 - len(x)))[None] for x in arrays)))
         total, tokens = total - logs[np.arange(len(target)), target].sum(), tokens + len(target)
     outputs, references = translate([en for en, _ in pairs]), [[de for _, de in pairs]]
     assert (scores["examples"], scores["tokens"]) == (23, tokens)
@@ -68,7 +68,7 @@ def test_a_translator_of_sentences_takes_a_line_sentence_by_sentence(trained):
 def parts(task, text, **options):
     splitter = task.splitter_for(task.setup.decode.updated(**options), Openings([], []))
     (found,) = dataclasses.replace(splitter, max_length=1000).prepare({0: text})
-    return [task.tokenizer.decode(part.ids) for part in found]
+    return [task.tokenizer.decode(part.ids) for part in found.parts]
 
 
 def prepared(tmp_path, rows, **settings):

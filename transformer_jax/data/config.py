@@ -84,6 +84,9 @@ class DataConfig(Settings):
     """Those of the sources and the targets, as `en,de`, or only the targets'."""
     both_directions: bool = False
     """Also trains a translator on each pair from its target to its source."""
+    copying: Share = 0.0
+    """Adds this share of made-up pairs, which teach a translator to copy names, numbers and
+    protected spans."""
     tags: Names | None = None
     """The names of tags that the data gives as numbers, from 0 on, as `O,B-PER,I-PER`."""
     encoding: Encoding = "utf-8"

@@ -72,6 +72,11 @@ class DecodeConfig(Settings):
     """Puts a prompt into the model's chat template, as the user's turn."""
     by_sentence: bool | None = None
     """Translates sentence by sentence. By default, if the model was trained on sentences."""
+    protect: bool | None = None
+    """Variables, tags, URLs and addresses come through a translation unchanged. By default, if the
+    model was trained with `data.copying`."""
+    glossary: str | None = None
+    """A file of terms and the translations that they must get, in two columns."""
     guess_ahead: bool = True
     """Where it pays, checks several guessed tokens in one step. The output stays the same."""
     draft: str | None = None
@@ -99,6 +104,15 @@ class DecodeConfig(Settings):
     @classmethod
     def _path(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @pydantic.field_validator("glossary", mode="before")
+    @classmethod
+    def _absolute(cls, value: object) -> object:
+        return (
+            os.path.abspath(os.path.expanduser(value))
+            if isinstance(value, str | os.PathLike)
+            else value
+        )
 
     @pydantic.model_validator(mode="after")
     def _one_method(self) -> Self:

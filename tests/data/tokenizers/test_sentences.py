@@ -29,10 +29,6 @@ def test_the_rules_are_those_of_the_corpus_language():
     assert sentences.best_language(["We go home.", "They stay here."]) == "en"
 
 
-def test_japanese_sentences_are_joined_without_a_space():
-    assert sentences.join([("A. ", "猫だ。"), ("B.", "犬だ。")]) == "猫だ。犬だ。"
-
-
 @pytest.mark.parametrize(
     ("text", "tokenizer"),
     [

@@ -21,6 +21,8 @@ class Weighted(NamedTuple, Generic[T]):
     name: str
     weight: float | None
     content: T
+    adds: float = 0.0
+    """Above 0, it was made from the corpus before it, to each pass of which it adds this share."""
 
 
 class Draw(NamedTuple):
@@ -43,11 +45,17 @@ def shares(weights: Sequence[float | None], sizes: Sequence[int]) -> list[float]
 
 def passes(corpora: Sequence[Weighted[T]], sizes: Sequence[int]) -> list[float]:
     """How often each corpus is read in one epoch, which is as long as all of them together."""
-    counts = []
-    own_shares = shares([corpus.weight for corpus in corpora], sizes)
-    for corpus, share, size in zip(corpora, own_shares, sizes, strict=True):
-        counts.append(share * sum(sizes) / size if corpus.weight else 1.0)
-        if len(corpora) > 1:
+    real = [(corpus, size) for corpus, size in zip(corpora, sizes, strict=True) if not corpus.adds]
+    total = sum(size for _, size in real)
+    own_shares = iter(shares([corpus.weight for corpus, _ in real], [size for _, size in real]))
+    counts: list[float] = []
+    for index, (corpus, size) in enumerate(zip(corpora, sizes, strict=True)):
+        if corpus.adds:
+            counts.append(corpus.adds * counts[-1] * sizes[index - 1] / size)
+            continue
+        share = next(own_shares)
+        counts.append(share * total / size if corpus.weight else 1.0)
+        if len(real) > 1:
             message = "%s makes %.3g%% of training, and is read %.3g time(s) an epoch."
             log.info(message, corpus.name, 100 * share, counts[-1])
     return counts

@@ -59,18 +59,22 @@ def learn_characters(texts: Texts, size: int | None) -> str:
 
 
 def learn_subwords(
-    texts: Texts, size: int | None, corpus_characters: int, *, prefix_space: bool
+    texts: Texts, size: int | None, corpus_characters: int, *, prefix_space: bool, extra: str = ""
 ) -> str:
-    """Learns a BPE vocabulary. With `prefix_space`, a first word is split like a later one."""
+    """Learns a BPE vocabulary. With `prefix_space`, a first word is split like a later one.
+
+    Each character of `extra` gets a token, though the texts may not have it.
+    """
     pattern = regex.compile(WORDS)
     words = _count(texts, lambda text: pattern.findall(" " + text if prefix_space else text))
     letters: Counter[str] = Counter()
     for word, count in words.items():
         for letter in word:
             letters[letter] += count
+    letters.update(dict.fromkeys(extra, letters.total()))
     alphabet = _alphabet(letters, size)
     taken = len(RESERVED) + len(alphabet)
-    size = size or min(32_000, taken + round(2 * math.sqrt(corpus_characters)))
+    size = size or usual_size(corpus_characters, len(alphabet))
 
     common, covered = words.most_common(), set(alphabet)
     totals = itertools.accumulate(len(word) for word, _ in common)
@@ -80,6 +84,11 @@ def learn_subwords(
         if total <= WORD_BUDGET and covered.issuperset(word)
     }
     return describe(alphabet, learn_merges(chosen, size - taken), prefix_space=prefix_space)
+
+
+def usual_size(corpus_characters: float, alphabet: int) -> int:
+    """The vocabulary that a corpus gets, if none is asked for."""
+    return min(32_000, len(RESERVED) + alphabet + round(2 * math.sqrt(corpus_characters)))
 
 
 def _alphabet(letters: Counter[str], size: int | None) -> list[str]:

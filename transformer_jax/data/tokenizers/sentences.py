@@ -1,12 +1,9 @@
-"""Cuts text into sentences, with the rules of Wikimedia's sentencex, and joins them again."""
+"""Cuts text into sentences, with the rules of Wikimedia's sentencex."""
 
-import itertools
 from collections.abc import Sequence
 
 import regex
 import sentencex
-
-from transformer_jax.data.tokenizers.scripts import FULL_WIDTH
 
 COMMON_WORDS = {
     "en": "the and is you with",
@@ -57,15 +54,6 @@ def split(text: str, language: str = "en") -> list[str]:
 
 def _has_word(text: str) -> bool:
     return any(character.isalpha() for character in text)
-
-
-def join(translated: Sequence[tuple[str, str]]) -> str:
-    """One text from its sentences, each with its translation. It keeps the source's line breaks."""
-    joined = [output for _, output in translated[:1]]
-    for (source, before), (_, output) in itertools.pairwise(translated):
-        line_breaks = "\n" * source[len(source.rstrip()) :].count("\n")
-        joined += [line_breaks or ("" if regex.match(FULL_WIDTH, before[-1:]) else " "), output]
-    return "".join(joined)
 
 
 def best_language(texts: Sequence[str]) -> str:

@@ -125,6 +125,8 @@ class WholeExamples(Batching):
     """Finds further records for training to skip."""
     directions: Callable[[ResolvedCorpus], Mapping[str, MakeExamples]] | None = None
     """The ways in which training reads a corpus, by name. By default there is one, `examples`."""
+    made_up: Callable[[Corpus, int], Store | None] | None = None
+    """Makes further records from a corpus and a seed, which add `data.copying` to each pass."""
 
     def training(self, corpora: Sequence[Corpus], size: BatchSize, seed: int) -> Batches:
         mixed: list[Weighted[Examples]] = []
@@ -132,9 +134,14 @@ class WholeExamples(Batching):
             with corpus.config.naming_errors():
                 selection, directions = self._selection(corpus), self._directions(corpus.config)
             weight = corpus.config.weight and corpus.config.weight / len(directions)
-            mixed += [
-                Weighted(n, weight, x(corpus.train, selection)) for n, x in directions.items()
-            ]
+            made_up = self.made_up(corpus, seed) if self.made_up else None
+            for name, make in directions.items():
+                mixed.append(Weighted(name, weight, make(corpus.train, selection)))
+                if (
+                    made_up
+                    and (fits := make(made_up, ALL).full_lengths <= self.setup.model.context).any()
+                ):
+                    mixed.append(Weighted(name, None, make(made_up, fits), corpus.config.copying))
         return ExampleBatches(mixed, size, self.setup.model.context, self.setup.data.pack, seed)
 
     def evaluation(self, store: Store, size: BatchSize) -> Batches:

@@ -152,7 +152,7 @@ class EncoderTask(Task[TextEncoder]):
         self, corpora: Sequence[Weighted[Sequence[Any]]], size: BatchSize, seed: int
     ) -> Batches:
         mixed: list[Weighted[Examples]] = []
-        for name, weight, examples in corpora:
+        for name, weight, examples, _ in corpora:
             listed = Listed(list(self.encode(examples)), self.per_example)
             check_ids(listed.joined["inputs"], self.vocabulary)
             mixed.append(Weighted(name, weight, listed))

@@ -13,7 +13,7 @@ from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.data.tokenizers import scripts
 from transformer_jax.tasks.base import Scores, Setup, TaskAssets, TrainingData
 from transformer_jax.tasks.text.translation import Translation
-from transformer_jax.tasks.text.translation_parts import Part, Splitter
+from transformer_jax.tasks.text.translation_parts import Document, Splitter
 from transformer_jax.utils.extras import need
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,13 @@ log = logging.getLogger(__name__)
 class Truncator(Splitter):
     """A text is summarised whole, so one that is too long loses its end."""
 
-    def split(self, number: int, whole: Part) -> list[Part]:
-        if len(whole.ids) > self.max_length:
-            message = "Input %d has %d tokens, of which the model reads %d."
-            log.warning(message, number + 1, len(whole.ids), self.max_length)
-        return [Part(whole.text, whole.ids[: self.max_length])]
+    def shortened(self, number: int, text: str, document: Document) -> Document:
+        for part in document.parts:
+            if len(part.ids) > self.max_length:
+                message = "Input %d has %d tokens, of which the model reads %d."
+                log.warning(message, number + 1, len(part.ids), self.max_length)
+                part.ids = part.ids[: self.max_length]
+        return document
 
 
 class Summarisation(Translation):

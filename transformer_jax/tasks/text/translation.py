@@ -11,12 +11,13 @@ from jax.sharding import Mesh
 from transformer_jax.data.config import DataConfig, ResolvedCorpus
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.tables import Record
-from transformer_jax.data.pipeline import draws, holdout, unknown_characters
+from transformer_jax.data.pipeline import copying, draws, holdout, unknown_characters
 from transformer_jax.data.pipeline.batches import BatchSize
 from transformer_jax.data.pipeline.corpus import Corpus
 from transformer_jax.data.pipeline.examples import Pairs, Selection
-from transformer_jax.data.pipeline.store import Store
-from transformer_jax.data.tokenizers import scripts, sentences
+from transformer_jax.data.pipeline.store import MemoryStore, Store
+from transformer_jax.data.pipeline.token_stream import RecordEncoder
+from transformer_jax.data.tokenizers import casing, scripts, sentences
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import Compute
@@ -46,6 +47,7 @@ from transformer_jax.tasks.text.batching import (
     check_skipped,
 )
 from transformer_jax.tasks.text.corpus_task import CorpusTask
+from transformer_jax.tasks.text.glossary import Glossary
 from transformer_jax.tasks.text.languages import (
     Direction,
     Languages,
@@ -60,6 +62,8 @@ from transformer_jax.utils.flax import nnx
 
 SAMPLE_PAIRS = 300
 """How many pairs are sampled to decide whether a corpus consists of single sentences."""
+POOL_PASSES = 20
+"""Enough pairs are made up for this many passes over a small corpus, before any comes again."""
 
 
 class Translation(CorpusTask[Seq2Seq]):
@@ -100,7 +104,14 @@ class Translation(CorpusTask[Seq2Seq]):
             for pair in _sample_pairs(corpus, max(round(share * SAMPLE_PAIRS), 1))
         ]
         known = Languages(corpora[0].tokenizer, facts)
-        return cls.sentence_facts(pairs) | known.after_training(configs)
+        learned = cls.sentence_facts(pairs) | known.after_training(configs)
+        if configs[0].copying:
+            learned["source_case"] = casing.usual_case([source for source, _ in pairs])
+        return learned
+
+    @classmethod
+    def encoder_for(cls, tokenizer: Tokenizer, rules_version: int) -> type[RecordEncoder]:
+        return copying.ProtectingEncoder if copying.has_placeholders(tokenizer) else RecordEncoder
 
     @classmethod
     def sentence_facts(cls, pairs: Sequence[Record]) -> dict[str, Any]:
@@ -149,7 +160,16 @@ class Translation(CorpusTask[Seq2Seq]):
             truncate_in_training=is_synthetic or not self.reads_whole_source,
             unusable=self._with_unknown_characters,
             directions=self._training_directions,
+            made_up=self._made_up_pairs,
         )
+
+    def _made_up_pairs(self, corpus: Corpus, seed: int) -> Store | None:
+        if not corpus.config.copying or corpus.config.train == "synthetic":
+            return None
+        real = _sample_pairs(corpus, copying.MOST_PAIRS)
+        count = min(POOL_PASSES * corpus.config.copying * corpus.examples, copying.MOST_PAIRS)
+        pairs = copying.made_up_pairs(real, self.tokenizer, int(count), seed)
+        return MemoryStore(pairs, self.tokenizer) if pairs else None
 
     def _training_directions(self, corpus: ResolvedCorpus) -> dict[str, MakeExamples]:
         if corpus.both_directions and self.tokenizer.for_targets() is not self.tokenizer:
@@ -232,7 +252,20 @@ class Translation(CorpusTask[Seq2Seq]):
             by_sentence = self.facts.get("by_sentence", False)
         max_length = max(self.context - len(openings.source) - 1, 1)
         rules = self.facts.get("sentence_rules", "en")
-        return self.splitter(self.tokenizer, self.context, max_length, by_sentence, rules)
+        glossary = Glossary.open(decode.glossary) if decode.glossary else None
+        protects = (
+            copying.has_placeholders(self.tokenizer) if decode.protect is None else decode.protect
+        )
+        return self.splitter(
+            self.tokenizer,
+            self.context,
+            max_length,
+            by_sentence,
+            rules,
+            protects or glossary is not None,
+            glossary,
+            self.facts.get("source_case"),
+        )
 
     def translator(self, model: Seq2Seq, mesh: Mesh, decode: DecodeConfig) -> Translator:
         openings = self.openings(self.direction(decode), self.setup.data)

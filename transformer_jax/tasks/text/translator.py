@@ -57,25 +57,30 @@ class Translator:
         split = self.splitter.prepare({number: text for number, (text, _) in pairs.items()})
         prompts: list[Prompt] = []
         prefixes: dict[int, str] = {}
-        for (number, (_, prefix)), parts in zip(pairs.items(), split, strict=True):
+        for (number, (_, prefix)), (parts, _) in zip(pairs.items(), split, strict=True):
             if parts and (prefix := prefix or decode.target_prefix) and prefix.strip():
-                prefixes |= enumerate(target_sentences(prefix, len(parts)), len(prompts))
+                starts = target_sentences(prefix.removeprefix(parts[0].before), len(parts))
+                prefixes |= enumerate(map(self.splitter.as_output, parts, starts), len(prompts))
             prompts += [self._prompt(number, part.ids) for part in parts]
         if prefixes:
             prompts = self._with_prefixes(prompts, prefixes)
         outputs = generation.generate_texts(
-            self.model, self.mesh, tokenizer, prompts, decode, on_text
+            self.model,
+            self.mesh,
+            tokenizer,
+            prompts,
+            decode,
+            on_text and (lambda text: on_text(self.splitter.stable_text(split[0], text))),
         )
 
         unfinished = sum(not best.has_ended for best, *_ in outputs)
         if unfinished and not (decode.max_new_tokens or decode.max_length):
             log.warning("%d output(s) did not end, and stop at the length limit.", unfinished)
         remaining, translated = iter(outputs), []
-        for parts in split:
-            own, restore = [next(remaining) for _ in parts], self.splitter.restore
-            translated.append(
-                results.generated(tokenizer, own, decode, functools.partial(restore, parts))
-            )
+        for document in split:
+            own = [next(remaining) for _ in document.parts]
+            restore = functools.partial(self.splitter.restore, document)
+            translated.append(results.generated(tokenizer, own, decode, restore))
         return translated
 
     def _source(self, ids: Sequence[int]) -> list[int]:
