@@ -6,9 +6,15 @@ data:
   test: https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/test_2016_flickr.en.gz,https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/test_2016_flickr.de.gz
   vocabulary: 4000
 model:
+  size: null
+  layers: 3
+  decoder_layers: 2
+  width: 128
+  heads: 4
   dropout: 0.05
 train:
   epochs: 5
-  average: 0
+  batch_tokens: 2560
 optimizer:
-  weight_decay: 0
+  learning_rate: 0.006
+  warmup: 50

@@ -31,6 +31,7 @@ EVALUATIONS = {
     "runs/calls": (4, "wer"),
     "runs/ende": (300, "bleu"),
     "runs/etth1": (2880 - 96 + 1, "mse"),  # windows: the test rows, less the horizon
+    "runs/many": (300, "bleu"),
     "runs/multi30k": (300, "bleu"),
     "runs/notes": (1, "perplexity"),
     "runs/sales": (2880 - 28 + 1, "mse"),
@@ -41,7 +42,9 @@ EVALUATIONS = {
 }
 """For each run that a page evaluates, the number of examples and the task's main score."""
 PREDICTIONS = {
+    "runs/deen": r".*",
     "runs/ende": r".+",
+    "runs/many": r".*",
     "runs/ende,runs/ende2": r".+",
     "runs/shop": r"1?\d(\t1?\d){{9}}",
     "runs/topics": r"((any|cat|dog) ?)*",
@@ -82,7 +85,8 @@ def _table(printed):
 
 def _scores(printed):
     table = _table(printed)
-    scores = {k: float(v) for k, v in table.items() if not k.startswith(("report", "signature"))}
+    texts = ("report", "signature", "language")
+    scores = {k: float(v) for k, v in table.items() if not k.startswith(texts)}
     assert all(map(math.isfinite, scores.values()))
     assert scores["loss"] > 0
     if "perplexity" in scores:
@@ -105,8 +109,9 @@ def _train(command, printed):
     assert Path(_table(printed)["report"]).samefile(run / "report.html")
     config = flatten(yaml.safe_load((run / "config.yaml").read_text()))
     for key, value in command.settings.items():
-        if key not in REPLACED and read_count(value) != config[key]:
-            assert all(part.rstrip("/") in str(config[key]) for part in value.split(",")), key
+        stored = config[key if key in config else f"{key}.train"]  # short for a corpus's
+        if key not in REPLACED and read_count(value) != stored:
+            assert all(part.rstrip("/") in json.dumps(stored) for part in value.split(",")), key
 
 
 def _branch(command, printed):
@@ -137,7 +142,7 @@ def _predict(command, printed):
     if path.is_dir():
         assert len(lines) == len(list(path.iterdir()))
     else:
-        is_text = path.suffix in (".txt", ".en")
+        is_text = path.suffix in (".txt", ".en", ".de")
         assert len(lines) == (len(path.read_text("utf-8").splitlines()) if is_text else 1)
     pattern = PREDICTIONS[command.option("--task") or command.subject]
     for n, line in enumerate(lines):

@@ -28,11 +28,19 @@ def texts():
     pairs = list(sentence_pairs(300))
     english, german = ("".join(f"{pair[side]}\n" for pair in pairs) for side in range(2))
     write(table(*pairs), "pairs.tsv", "pes.txt")
-    for stem in ("test", "news", "multi30k/train", "multi30k/val", "multi30k/test_2016_flickr"):
+    for stem in (
+        "test",
+        "news",
+        "mono",
+        "multi30k/train",
+        "multi30k/val",
+        "multi30k/test_2016_flickr",
+    ):
         write(english, f"{stem}.en")
         write(german, f"{stem}.de")
+    write(german.upper(), "multi30k/train.fr")
     write(english, "notes/a.txt", "other.txt")
-    write(gzip.compress(json.dumps({"text": english}).encode()), "corpus/a.jsonl.gz")
+    write(gzip.compress(json.dumps({"text": german}).encode()), "corpus/a.jsonl.gz")
     write(pairs[0][0], "text.txt")
     labelled = ((text, len(text) % 2) for text, _ in pairs)
     write(table(("sentence", "label"), *labelled), "sst2/train.tsv", "sst2/dev.tsv")

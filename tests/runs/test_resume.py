@@ -33,8 +33,9 @@ def test_a_longer_run_takes_the_longer_schedule_from_where_it_is(copy):
     rates = {
         r["step"]: r["learning_rate"] for r in tj.train(copy / "config.yaml", copy, changes).metrics
     }
-    assert rates[12] < 0.001
-    assert rates[14] == pytest.approx(0.006)
+    peak = tj.load_config(copy / "config.yaml").optimizer.learning_rate
+    assert rates[12] < peak / 6
+    assert rates[14] == pytest.approx(peak)
 
 
 def test_a_finished_run_trains_no_further(copy, translation_run, pairs_file):

@@ -29,6 +29,8 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
     model = ModelConfig(**sections["model"])
     if by_user.get("data.tokenizer"):
         raise UserError(f"{path} brings its own tokenizer. Leave data.tokenizer out.")
+    if by_user.get("model.size"):
+        raise UserError(f"{path} has its size already. Leave model.size out.")
     for name in ModelConfig.model_fields.keys() - set(ADJUSTABLE):
         if (
             f"model.{name}" in by_user
@@ -45,13 +47,18 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
         model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
     # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
     rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
+    optimizer = OptimizerConfig(learning_rate=rate, weight_decay=0.01)
+    data = {"prefix": sections["data"].get("prefix", ""), "tokenizer": None}
+    if "optimizer" in sections and not lora and sections["task"] == task:
+        optimizer = OptimizerConfig(**sections["optimizer"])  # A run of ours keeps its recipe.
+    data["copying"] = sections["data"].get("copying", 0.0)
     return flatten(
         {
-            "model": model.replace(pretrained=path, lora_rank=lora).model_dump(),
+            "model": model.replace(pretrained=path, lora_rank=lora, size=None).model_dump(),
             "decode": sections["decode"],
-            "data": {"prefix": sections["data"].get("prefix", ""), "tokenizer": None},
+            "data": data,
             "train": {"epochs": 3, "average": 0},
-            "optimizer": OptimizerConfig(learning_rate=rate, weight_decay=0.01).model_dump(),
+            "optimizer": optimizer.model_dump(),
         }
     )
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from transformer_jax.config import finetuning, presets
+from transformer_jax.config import finetuning, presets, sizing
 from transformer_jax.data.config import CorpusConfig, general_key
 from transformer_jax.data.io import hub
 from transformer_jax.data.io.files import split_paths
+from transformer_jax.data.pipeline.survey import DataSize
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
 from transformer_jax.inference.config import DecodeConfig
@@ -35,10 +36,7 @@ SPLITS = ("data.train", "data.valid", "data.test")
 CORPORA = "data.corpora"
 MODELS = ("data.tokenizer", "model.pretrained")
 PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
-ALTERNATIVES = (
-    ("train.steps", "train.epochs", "train.tokens", "train.minutes"),
-    ("train.batch_size", "train.batch_tokens"),
-)
+ALTERNATIVES = sizing.LENGTH, sizing.BATCH
 """Of each group, setting one unsets the others."""
 RESETS = {
     "data.train": ("data.valid", "data.test"),
@@ -60,6 +58,8 @@ class Config(Setup):
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
+    provisional: str = ""
+    """The settings that `model.size` will choose again once it knows the data and the devices."""
 
     @pydantic.field_validator("task")
     @classmethod
@@ -69,6 +69,10 @@ class Config(Setup):
     def suited_to_data(self) -> "Config":
         """The config with the variant of its task that suits the training data."""
         return self.replace(task=find_task(self.task).variant(self.data).name)
+
+    def sized(self, data: DataSize | None, machine: sizing.Machine) -> "Config":
+        """The config with the final values of the settings that `model.size` chooses."""
+        return _build(_with_sizes(self.flat(), data, machine) | {"provisional": ""})
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())
@@ -136,7 +140,7 @@ def load_config(source: Source | Config, overrides: Overrides | None = None) -> 
         merged = _merge([preset, finetuning.derived_settings(merged, _merge(by_user)), *by_user])
     if "model.context" not in merged:
         merged.setdefault("model.max_context", finetuning.MAX_CONTEXT)
-    config = _build(merged)
+    config = _build(_with_sizes(merged, None, sizing.LAPTOP))
     chosen = [x for x in by_user if len(_section(x, "model")) < DUMP_SETTINGS]
     refuse_ignored(find_task(config.task).body, config.model, _merge(chosen))
     return config
@@ -195,10 +199,45 @@ def _overlay(below: Mapping[str, Any], above: Overrides) -> dict[str, Any]:
                 merged |= dict.fromkeys(pair)
         is_path = general_key(key) in PATH_SETTINGS
         merged[key] = _absolute(general_key(key), value) if is_path and value else value
+    if "provisional" not in changes and (keys := _left_to_sizing(merged, changes)) is not None:
+        merged["provisional"] = ",".join(keys)
     if options := _section(changes, "decode"):
         decode = DecodeConfig(**_section(below, "decode")).updated(**options)
         merged |= flatten(decode.model_dump(), "decode.")
     return merged
+
+
+def _left_to_sizing(merged: Mapping[str, Any], changes: Overrides) -> list[str] | None:
+    """`model.size` takes over the settings from before it, but not those beside or after it."""
+    if "model.size" in changes:
+        keys = list(sizing.CHOSEN) if changes["model.size"] else []
+    elif merged.get("provisional"):
+        keys = merged["provisional"].split(",")
+    else:
+        return None
+    given = {key for group in ALTERNATIVES if any(map(changes.get, group)) for key in group}
+    return [key for key in keys if key not in changes and key not in given]
+
+
+def _with_sizes(
+    flat: Mapping[str, Any], data: DataSize | None, machine: sizing.Machine
+) -> dict[str, Any]:
+    if not flat.get("provisional"):
+        return dict(flat)
+    keys = flat["provisional"].split(",")
+    fixed = {key: _typed(key, value) for key, value in flat.items() if key not in keys}
+    is_auto = fixed["model.size"] == "auto"
+    data = data or (sizing.SMALL_CORPUS if is_auto else sizing.ENDLESS_CORPUS)
+    has_encoder = find_task(fixed.get("task", "translation")).body == "encoder-decoder"
+    return {**flat, **sizing.choose(fixed, keys, data, machine, has_encoder=has_encoder)}
+
+
+def _typed(key: str, value: Any) -> Any:
+    """A setting's value as its section would hold it, before the others are known."""
+    section, _, name = key.partition(".")
+    if key not in sizing.READ:
+        return value
+    return Config.model_fields[section].default.typed(name, value, f"{section}.")
 
 
 def _with_split(key: str) -> str:
@@ -217,7 +256,7 @@ def _absolute(key: str, value: Any) -> str:
     """A path that means the same from any directory. Two paths stand for `SOURCE,TARGET`."""
     if isinstance(value, list | tuple):
         return ",".join(map(absolute, map(str, value)))
-    value = str(value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     if key not in SPLITS:
         return value if key in MODELS and hub.is_name(value) else absolute(value)
     if value == "synthetic" or value.startswith("tfds:"):

@@ -105,6 +105,11 @@ def cpu_count() -> int:
     return max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 1)
 
 
+def cpu_cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def running() -> Device:
     """The device that JAX computes on. One that is not in the table has no known rates."""
     device = jax.local_devices()[0]

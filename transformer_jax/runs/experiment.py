@@ -1,6 +1,7 @@
 """A config joined with its data: all that the trainer, or a user's own loop, needs."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +12,13 @@ import optax
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
+from transformer_jax.config import sizing
 from transformer_jax.config.schema import PATH_SETTINGS, Config
 from transformer_jax.data.pipeline import holdout
 from transformer_jax.data.pipeline.batches import stream
 from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.errors import UserError, redact
+from transformer_jax.hardware import devices
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
@@ -31,6 +34,8 @@ from transformer_jax.training.step import Trainer, training_loss
 from transformer_jax.utils import logs
 from transformer_jax.utils.flax import nnx
 
+log = logging.getLogger(__name__)
+
 
 def without_secrets(config: Config) -> dict[str, Any]:
     """The config's sections as a run stores them, with no password or token in any address."""
@@ -41,6 +46,16 @@ def without_secrets(config: Config) -> dict[str, Any]:
     for corpus in sections["data"]["corpora"].values():
         corpus |= {key: redact(corpus[key]) for key in ("train", "valid", "test") if corpus[key]}
     return sections
+
+
+def _sized(config: Config) -> Config:
+    machine = sizing.machine_of(devices.running(), jax.device_count())
+    sized = config.sized(find_task(config.task).measure(config), machine)
+    sized.check_mesh(jax.device_count(), training=True)
+    values = sized.flat()
+    chosen = (f"{k}={values[k]}" for k in config.provisional.split(",") if values[k] is not None)
+    log.info("model.size=%s chose %s.", config.model.size, " ".join(chosen))
+    return sized
 
 
 class Experiment:
@@ -57,6 +72,8 @@ class Experiment:
             # A new run takes today's rules for data, whichever its starting model had.
             facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
             assets = TaskAssets(self._origin.tokenizer, facts)
+        if config.provisional:
+            config = _sized(config)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, assets)
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.

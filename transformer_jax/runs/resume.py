@@ -173,6 +173,7 @@ def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[
     keys = {"task", *request.user_keys}
     if _names_another_preset(request, saved, facts):
         keys |= {key for key in new if not _describes_machine(key)}
+    keys.discard("provisional")
     if new["model.context"] in (None, "auto"):
         keys.discard("model.context")
     before = old | facts.get("fitted", {})

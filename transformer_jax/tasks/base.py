@@ -16,6 +16,7 @@ from transformer_jax.data.config import MAIN, DataConfig
 from transformer_jax.data.formats import fasta
 from transformer_jax.data.io import files
 from transformer_jax.data.pipeline.batches import Batches, BatchSize
+from transformer_jax.data.pipeline.survey import DataSize
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute
@@ -252,6 +253,11 @@ class Task(abc.ABC, Generic[Model]):
         `known` has the tokenizer and facts of the model that training starts from, if any.
         """
         raise cls._only_predicts("prepare")
+
+    @classmethod
+    def measure(cls, setup: Setup) -> DataSize | None:
+        """Returns the size of the training data, if it is text, for `model.size` to go by."""
+        return None
 
     @classmethod
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:

@@ -17,6 +17,7 @@ NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 _SHORT_COUNT = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?)([kmbt]?)", re.I)
+_TYPE_NAME = re.compile(r"bool|constrained-\w+|literal\[.*")
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
 
 
@@ -67,6 +68,16 @@ class Settings(pydantic.BaseModel):
         return type(self)(**{**dict(self), **changes})
 
     @classmethod
+    def typed(cls, name: str, value: Any, prefix: str) -> Any:
+        """One setting's value, checked and converted by itself. `prefix` is for the message."""
+        field = cls.model_fields[name]
+        adapter = pydantic.TypeAdapter(field.rebuild_annotation(), config={"allow_inf_nan": False})
+        try:
+            return adapter.validate_python(read_count(value))
+        except pydantic.ValidationError as error:
+            raise UserError(cls._explain(error.errors()[0] | {"loc": (prefix + name,)})) from None
+
+    @classmethod
     def names(cls) -> list[str]:
         """Every setting's dotted name."""
         found = []
@@ -80,7 +91,8 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _explain(cls, problem: Any) -> str:
-        key = ".".join(map(str, problem["loc"]))
+        # Where a setting has several types, the path ends with the one that was tried first.
+        key = ".".join(str(part) for part in problem["loc"] if not _TYPE_NAME.fullmatch(str(part)))
         if problem["type"] != "extra_forbidden":
             return f"{cls._section}{key}={problem['input']} is not valid. {problem['msg']}."
         value = problem["input"]

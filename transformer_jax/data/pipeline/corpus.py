@@ -31,9 +31,10 @@ from transformer_jax.data.pipeline.parts import (
     unseen_documents,
 )
 from transformer_jax.data.pipeline.store import FileStore
-from transformer_jax.data.pipeline.survey import Survey, survey
+from transformer_jax.data.pipeline.survey import DataSize, Survey, size_of, survey
 from transformer_jax.data.pipeline.token_stream import RecordEncoder, storage_type
 from transformer_jax.data.tokenizers import bpe
+from transformer_jax.data.tokenizers.spans import PLACEHOLDERS
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.utils.storage import Folder, cache_home
 
@@ -44,6 +45,9 @@ VERSION = 2
 """The version of the cache. Raise it when reading or tokenising gives a different result."""
 SAMPLE_CHARACTERS = 20_000_000
 SAMPLE_SHARDS = 16
+MEASURED_CHARACTERS = 200_000
+TOKEN_BYTES = 4.2
+"""About the UTF-8 bytes of a subword, in any script."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +93,7 @@ def prepare(
     the size of a pretrained model's embedding table, whose unused rows go to characters that its
     tokenizer lacks. `translations` are pairs that may have further references, and be reversed.
     """
-    cache = Cache(Folder(f"{config.cache or cache_home() / 'data'}/{VERSION}"))
+    cache = _cache(config)
     steps = _Steps(cache, host, tuple(fields), rules_version, translations)
     configs = mixture.corpora_of(config)
     if tokenizer is None and config.tokenizer:
@@ -111,6 +115,31 @@ def prepare(
     return [steps.tokenised(corpus, encoder) for corpus in corpora]
 
 
+def measure(
+    config: DataConfig, fields: Sequence[str], host: tuple[int, int], translations: bool
+) -> DataSize:
+    """Estimates the size of the training data from its survey and its first records."""
+    steps = _Steps(_cache(config), host, tuple(fields), holdout.VERSION, translations)
+    tokens, characters, alphabet = 0.0, 0, set()
+    for corpus in (corpus for corpus in mixture.corpora_of(config) if corpus.train):
+        with corpus.naming_errors():
+            shards = steps.shards(corpus)
+            size = sum(x.characters for x in steps.surveys(corpus, shards))
+        records = itertools.chain.from_iterable(shard.records() for shard in shards)
+        first = next(sources.gather(records, MEASURED_CHARACTERS, size_of), [])
+        sides = ["".join(side)[:MEASURED_CHARACTERS] for side in zip(*first, strict=True)]
+        read = "".join(sides[-1:] if translations and not corpus.both_directions else sides)
+        counted = len(read) if config.units == "characters" else len(read.encode()) / TOKEN_BYTES
+        tokens += size * counted / max(sum(map(len, sides)), 1) * (1 + corpus.copying)
+        characters += size
+        alphabet.update(*sides)
+    return DataSize(max(tokens, 1), characters, len(alphabet))
+
+
+def _cache(config: DataConfig) -> Cache:
+    return Cache(Folder(f"{config.cache or cache_home() / 'data'}/{VERSION}"))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Steps:
     """The steps of `prepare`, with what they all need."""
@@ -123,8 +152,7 @@ class _Steps:
 
     def surveyed(self, config: ResolvedCorpus) -> _Surveyed:
         with config.naming_errors():
-            reading = references.with_first_only(config) if self.translations else config
-            shards = sources.open_shards(config.train, reading, self.fields) if config.train else []
+            shards = self.shards(config)
             valid = []
             if config.valid and self.translations:
                 valid = references.read_all(config.valid, config)
@@ -132,7 +160,11 @@ class _Steps:
                 valid = sources.read_all(config.valid, config, self.fields)
             return _Surveyed(config, self._parts(config, shards) if shards else [], valid)
 
-    def _parts(self, config: ResolvedCorpus, shards: list[Shard]) -> list[Part]:
+    def shards(self, config: ResolvedCorpus) -> list[Shard]:
+        reading = references.with_first_only(config) if self.translations else config
+        return sources.open_shards(config.train, reading, self.fields) if config.train else []
+
+    def surveys(self, config: ResolvedCorpus, shards: list[Shard]) -> list[Survey]:
         spec, version = config.training_path, self.rules_version
         source_hash = holdout.hash_for(self.fields, version)
 
@@ -140,7 +172,14 @@ class _Steps:
             compute = functools.partial(survey, shard, source_hash, spec != "synthetic")
             return Survey(*self.cache.memoise(f"{digest(shard.stamp, version)}.survey", compute))
 
-        surveys = each(self.host, shards, surveyed)
+        return each(self.host, shards, surveyed)
+
+    def _parts(self, config: ResolvedCorpus, shards: list[Shard]) -> list[Part]:
+        spec, version, surveys = (
+            config.training_path,
+            self.rules_version,
+            self.surveys(config, shards),
+        )
         sources.report_size(spec, sum(s.records for s in surveys), sum(s.skipped for s in surveys))
         rules = [Holdout()] * len(shards)
         if config.holdout and not config.valid:
@@ -164,6 +203,7 @@ class _Steps:
     def learned_tokenizer(self, config: DataConfig, corpora: list[_Surveyed]) -> Tokenizer:
         """Learns one tokenizer from a sample of each corpus, which counts by its weight."""
         weights, sizes = [x.config.weight for x in corpora], [x.characters for x in corpora]
+        extra = PLACEHOLDERS if self.translations and config.copying else ""
 
         def learn() -> str:
             if all(corpus.config.train == "synthetic" for corpus in corpora):
@@ -174,10 +214,10 @@ class _Steps:
                 for corpus, share in zip(corpora, shares, strict=True)
             ]
             texts = bpe.Mixture(samples, shares)
-            return learn_from(texts, config, sum(sizes), prefix_space=len(self.fields) > 1)
+            return learn_from(texts, config, sum(sizes), len(self.fields) > 1, extra)
 
         stamps = [[part.stamp for part in corpus.parts] for corpus in corpora]
-        name = digest(stamps, weights, self.fields, config.units, config.vocabulary)
+        name = digest(stamps, weights, self.fields, config.units, config.vocabulary, extra)
         return Tokenizer(self.cache.memoise(f"{name}.tokenizer", learn))
 
     def tokenised(self, corpus: _Surveyed, encoder: RecordEncoder) -> Corpus:
@@ -237,10 +277,16 @@ def learn_from_corpora(
 
 
 def learn_from(
-    texts: bpe.Texts, config: DataConfig, characters: int, prefix_space: bool = False
+    texts: bpe.Texts,
+    config: DataConfig,
+    characters: int,
+    prefix_space: bool = False,
+    extra: str = "",
 ) -> str:
     """Learns a `tokenizer.json` from texts. `characters` is the size of the whole corpus."""
     log.info("Learning a vocabulary of %s.", config.units)
     if config.units == "characters":
         return bpe.learn_characters(texts, config.vocabulary)
-    return bpe.learn_subwords(texts, config.vocabulary, characters, prefix_space=prefix_space)
+    return bpe.learn_subwords(
+        texts, config.vocabulary, characters, prefix_space=prefix_space, extra=extra
+    )

@@ -18,6 +18,15 @@ DIGEST_RUN = 2**16
 CHUNK_CHARACTERS = 500_000
 
 
+class DataSize(NamedTuple):
+    """The training data's size, as far as it can be told before it is tokenised."""
+
+    tokens: float
+    """Those that one pass predicts."""
+    characters: float
+    alphabet: int
+
+
 class Survey(NamedTuple):
     digest: str
     """A digest of the text alone. Saved runs depend on it, so it must never change."""

@@ -11,6 +11,7 @@ import jax
 import psutil
 
 from transformer_jax import sharding
+from transformer_jax.config import sizing
 from transformer_jax.config.schema import Config, Overrides, Source, load_config
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import devices as known
@@ -77,6 +78,8 @@ def plan(
     """
     settings = load_config(config, overrides)
     target, count = _devices(device, devices)
+    if settings.provisional:
+        settings = settings.sized(None, sizing.machine_of(target, count))
     compilable = device is not None and target.name == "h100" and h100.has_compiler()
     if hlo and not compilable:
         raise UserError("--hlo needs --device h100, and the compiler of the extra `cuda`.")

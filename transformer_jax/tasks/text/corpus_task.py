@@ -16,8 +16,10 @@ from transformer_jax.data.io.files import digest
 from transformer_jax.data.pipeline import holdout
 from transformer_jax.data.pipeline.batches import Batches, BatchSize
 from transformer_jax.data.pipeline.corpus import Corpus
+from transformer_jax.data.pipeline.corpus import measure as measure_corpora
 from transformer_jax.data.pipeline.corpus import prepare as prepare_corpora
 from transformer_jax.data.pipeline.store import MemoryStore, Numbers
+from transformer_jax.data.pipeline.survey import DataSize
 from transformer_jax.data.pipeline.token_stream import RecordEncoder
 from transformer_jax.data.tokenizers import bpe
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -106,6 +108,10 @@ class CorpusTask(Task[TextModel]):
             *(f"{n:,}" for n in (tokens, tokenizer.size, len(data.valid))),
         )
         return task, data
+
+    @classmethod
+    def measure(cls, setup: Setup) -> DataSize | None:
+        return measure_corpora(setup.data, cls.fields, process.host(), cls.translates)
 
     def _required_lengths(self, corpora: Sequence[Corpus]) -> Numbers:
         """The context that each training and validation record needs, if records are read whole."""

@@ -1,0 +1,85 @@
+import jax
+import pytest
+
+import transformer_jax as tj
+from tests import tiny
+from transformer_jax.config import sizing
+from transformer_jax.data.pipeline.survey import DataSize
+from transformer_jax.hardware import devices
+from transformer_jax.tasks.base import find_task
+
+POD = sizing.machine_of(devices.by_name("v5e"), 8)
+SMALL, LARGE = DataSize(5e4, 4e5, 100), DataSize(2.5e8, 2e9, 100)
+
+
+@pytest.mark.parametrize("preset", ["translation", "language-model"])
+@pytest.mark.parametrize(("size", "count"), [("2M", 2e6), ("30M", 3e7), ("1B", 1e9)])
+def test_a_size_gives_about_that_many_parameters(preset, size, count):
+    config = tj.load_config(preset, {"model.size": size})
+    kind = tj.EncoderDecoder if preset == "translation" else tj.LanguageModel
+    vocabulary = config.data.vocabulary or 32_000
+    model = jax.eval_shape(lambda: kind(config.model, vocabulary, rngs=tj.Rngs(0)))
+    assert sum(x.size for x in jax.tree.leaves(model)) == pytest.approx(count, rel=0.2)
+
+
+def test_more_data_on_a_faster_device_gets_a_larger_model_with_less_dropout():
+    config = tj.load_config("translation")
+    small, large = config.sized(SMALL, sizing.LAPTOP), config.sized(LARGE, POD)
+    assert large.model.width >= 4 * small.model.width
+    assert large.model.dropout < small.model.dropout
+    assert large.optimizer.learning_rate < small.optimizer.learning_rate
+    assert large.train.batch_tokens > 8 * small.train.batch_tokens
+
+
+def test_a_model_is_no_larger_than_its_data_or_its_time_can_train():
+    def width(data, machine, **changes):
+        return tj.load_config("translation", changes).sized(data, machine).model.width
+
+    assert width(SMALL, POD) == width(SMALL, sizing.LAPTOP)
+    assert width(LARGE, POD, **{"train.minutes": 1}) < width(LARGE, POD, **{"train.minutes": 600})
+
+
+def test_given_settings_go_over_the_size_and_the_others_suit_them():
+    given = {"model.width": "60", "model.layers": 5, "train.batch_size": 7, "train.steps": "1e3"}
+    config = tj.load_config("translation", given).sized(LARGE, POD)
+    assert (config.model.width, config.model.layers, config.model.num_decoder_layers) == (60, 5, 5)
+    assert (config.train.batch_size, config.train.batch_tokens) == (7, None)
+    assert (config.train.steps, config.train.epochs) == (1000, None)
+    heads = tj.load_config("language-model", {"mesh.tensor": 4}).sized(SMALL, POD).model.heads
+    assert heads % 4 == 0
+
+
+def test_a_size_goes_over_the_shape_of_a_preset():
+    model = tj.load_config("llama-1b", {"model.size": "100M"}).model
+    assert (model.width < 1024, model.feed_forward, model.gated) == (True, None, True)
+
+
+@pytest.mark.parametrize("setting", ["model.size=big", "model.width=wide", "train.minutes=0"])
+def test_a_bad_value_is_refused_by_name(setting):
+    with pytest.raises(tj.UserError, match=f"^{setting} is not valid"):
+        tj.load_config("translation", dict([setting.split("=")]))
+
+
+def test_the_estimate_of_the_data_counts_the_targets(tmp_path):
+    (path := tmp_path / "pairs.tsv").write_text("".join(f"a{i} b c\t{i:04}é\n" for i in range(50)))
+    config = tj.load_config("translation", {"data.train": path, "data.units": "characters"})
+    size = find_task("translation").measure(config.overridden({"data.copying": 0}))
+    assert size.tokens == pytest.approx(250, rel=0.01)
+
+
+def test_the_choice_is_printed_and_stored_and_outlasts_another_machine(
+    pairs_file, tmp_path, caplog, monkeypatch
+):
+    run = tiny.train("translation", tmp_path / "run", pairs_file, {"model.size": "auto"})
+    stored = tj.load(run).config
+    assert f"optimizer.learning_rate={stored.optimizer.learning_rate}" in caplog.text
+    monkeypatch.setattr(sizing, "choose", lambda *_, **__: {"optimizer.learning_rate": 0.5})
+    tiny.train("translation", run, pairs_file, {"model.size": "auto"})
+    assert tj.load(run).config == stored
+
+
+def test_adapting_a_run_of_ours_keeps_its_recipe(translation_run):
+    adapted = tj.load_config("translation", {"model.pretrained": translation_run})
+    original = tj.load(translation_run).config
+    assert (adapted.optimizer, adapted.data.copying) == (original.optimizer, original.data.copying)
+    assert (adapted.model.width, adapted.provisional) == (original.model.width, "")
