@@ -39,7 +39,7 @@ peers: .venv-peers/installed
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile "transformers>=5" ctranslate2 peft \
-		joeynmt protobuf importlib-metadata sentencepiece==0.2.0
+		joeynmt lm-eval trl protobuf importlib-metadata sentencepiece==0.2.0
 	touch $@
 
 bench: install peers
