@@ -89,6 +89,8 @@ class DataConfig(Settings):
     protected spans."""
     tags: Names | None = None
     """The names of tags that the data gives as numbers, from 0 on, as `O,B-PER,I-PER`."""
+    role_order: Literal["alternating", "any"] = "alternating"
+    """Whether a conversation must go user, assistant, user, after at most one system turn."""
     encoding: Encoding = "utf-8"
     """The encoding of text files, as Python names it."""
     prefix: str = ""

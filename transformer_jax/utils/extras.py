@@ -10,6 +10,7 @@ PACKAGES = {
     "audio": "soundfile jiwer",
     "summarisation": "rouge-score",
     "serve": "fastapi uvicorn",
+    "harness": "lm-eval",
     "wandb": "wandb",
     "mlflow": "mlflow-skinny alembic sqlalchemy",
 }
