@@ -25,6 +25,7 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Work
 from transformer_jax.tasks.attention_views import View
+from transformer_jax.tasks.tuning_config import TuningConfig
 from transformer_jax.utils.flax import nnx
 from transformer_jax.utils.settings import Settings
 
@@ -38,6 +39,8 @@ PlotKind = Literal["bars", "pictures", "boxes", "contact map", "forecast", "rank
 
 TASKS: dict[str, type["Task"]] = {}
 FACTS, HELD_OUT = "task.json", "held-out.jsonl"
+REFERENCE = "reference."
+"""Goes before the names of the weights that `Task.build_for_training` adds."""
 
 
 class Setup(Settings):
@@ -48,6 +51,7 @@ class Setup(Settings):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     decode: DecodeConfig = DecodeConfig()
+    tuning: TuningConfig = TuningConfig()
 
 
 class Loss(NamedTuple):
@@ -120,6 +124,12 @@ class Task(abc.ABC, Generic[Model]):
     """The same, for scores such as an error rate."""
     keeps_outputs: ClassVar[bool] = False
     """Whether `assess` returns every example's prediction, for the run to store and `analyse`."""
+    has_loss: ClassVar[bool] = True
+    """If not, `evaluate` gives only the scores of `assess`."""
+    has_reference: ClassVar[bool] = False
+    """Whether the loss compares the model with the one that it started from."""
+    teacher: "Task | None" = None
+    """The task of `tuning.teacher`, while that is distilled."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -263,6 +273,13 @@ class Task(abc.ABC, Generic[Model]):
     def sketch(cls, setup: Setup, size: BatchSize) -> tuple[Self, Batch]:
         """Returns the task and the shapes of its largest batch without reading data, for `plan`."""
         raise cls._only_predicts("sketch")
+
+    def build_for_training(self, rngs: nnx.Rngs, compute: Compute) -> Model:
+        """Returns the model, with a frozen `reference` if it has a teacher or needs its start."""
+        model: Any = self.build(rngs, compute)
+        if self.teacher or (self.has_reference and not self.setup.model.lora_rank):
+            model.reference = (self.teacher or self).build(rngs, compute)
+        return model  # type: ignore[no-any-return]
 
     def read(self, spec: str, config: DataConfig) -> Sequence[Any]:
         """Returns the examples in the files that `spec`, such as `data.test`, names."""

@@ -39,6 +39,9 @@ class TrainConfig(Settings):
     """The validation score that picks the best checkpoint and stops early, such as `bleu`."""
     scored_examples: Whole = 500
     """The most examples on which each validation computes the task's own scores. 0 skips those."""
+    benchmarks: str | None = None
+    """Files of [benchmarks](benchmarks.md), as `A,B`, that each validation of a language model
+    scores too."""
     patience: Whole = 5
     """Stops after this many validations without a new best. 0 never stops."""
     log_every: Count = 10
