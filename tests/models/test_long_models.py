@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,14 +42,64 @@ def test_the_cache_equals_the_full_pass_with_a_length_for_each_row(attention, po
         )
 
 
-@pytest.mark.parametrize(
-    ("attention", "shape"),
-    [("window", (3, 4)), ("longformer", (5, 4)), ("linear", (4, 5)), ("compressed", (10, 4))],
-)
+@pytest.mark.parametrize(("attention", "shape"), [("linear", (4, 5)), ("compressed", (10, 4))])
 def test_a_cache_has_the_mechanisms_own_size(attention, shape):
     model = tiny.model(attention=attention, **SMALL)
     cache = jax.eval_shape(lambda: model.empty_cache(1, 1, 30))
     assert jax.tree.leaves(cache.layers[0])[0].shape == (1, 1, 2, *shape)
+
+
+@pytest.mark.parametrize(
+    ("attention", "capacity", "entries"),
+    [("window", 30, 30), ("window", 9000, 3 + 512), ("longformer", 9000, 2 + 3 + 512)],
+)
+def test_a_windows_cache_does_not_grow_with_a_long_sequence(attention, capacity, entries):
+    model = tiny.model(attention=attention, **SMALL)
+    cache = jax.eval_shape(lambda: model.empty_cache(1, 1, capacity))
+    assert cache.layers[0].values.shape == (1, 2, entries, 4)
+
+
+def test_a_window_reads_a_chunk_without_a_loop_over_its_tokens():
+    model = tiny.model(attention="window", positions="none", **SMALL)
+    cache = jax.eval_shape(lambda: model.empty_cache(1, 1, 9000))
+    program = str(jax.make_jaxpr(model.extend)(tiny.ids(1, 128), np.array([128]), cache))
+    assert "scan" not in program and "while" not in program
+
+
+@pytest.fixture
+def small_rings(monkeypatch):
+    for module in ("kv_cache", "mechanisms.window"):
+        monkeypatch.setattr(f"transformer_jax.layers.attention.{module}.SPARE_ENTRIES", 4)
+
+
+def test_rings_that_wrap_equal_the_full_pass_also_after_taking_tokens_back(small_rings):
+    model, ids = (
+        tiny.model(attention="window,longformer", positions="alibi", **SMALL),
+        tiny.ids(2, 40),
+    )
+    expected, cache = run(model, ids), model.empty_cache(2, 1, 32)
+    extend = jax.jit(lambda *inputs: model.extend(*inputs))
+    for counts in np.array([[9, 2], [1, 9], [9, 0], [7, 9]]):
+        columns = np.asarray(cache.lengths)[:, None] + np.arange(9)
+        wrong = extend(tiny.ids(2, 9, seed=1), np.array([4, 3]), cache)[1]
+        cache = dataclasses.replace(wrong, lengths=cache.lengths)
+        hidden, cache = extend(np.take_along_axis(ids, columns, 1), counts, cache)
+        real, rows = np.arange(9) < counts[:, None], np.arange(2)[:, None]
+        np.testing.assert_allclose(
+            model.logits(hidden)[real], expected[rows, columns][real], atol=2e-4
+        )
+
+
+def test_beams_in_a_ring_that_wraps_read_their_own_ancestors(small_rings):
+    model, ids = tiny.model(attention="longformer", layers=1, **SMALL), tiny.ids(20, 1, 3)
+    cache, beams = model.empty_cache(1, 3, 20), np.zeros((3, 0), np.int32)
+    step = jax.jit(
+        lambda ids, cache, parents: model.extend(ids, np.ones(1, int), cache.follow(parents))
+    )
+    for new, parents in zip(ids, tiny.ids(20, 1, 3, seed=1, vocabulary=3), strict=True):
+        hidden, cache = step(new, cache, parents)
+        beams = np.hstack([beams[parents[0]], new.T])
+    np.testing.assert_allclose(model.logits(hidden)[0], run(model, beams)[:, -1], atol=2e-4)
 
 
 def test_a_registered_function_takes_the_place_of_full_attention():

@@ -17,6 +17,9 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from transformer_jax.layers.attention.kernels import Heads
 
+SPARE_ENTRIES = 512
+"""The ring of a sliding window holds this many tokens more than the window."""
+
 
 class KeysValues(NamedTuple):
     """Projected keys and values, each laid out as its product reads it fastest."""
@@ -100,6 +103,11 @@ class NewTokens(NamedTuple):
     visible: Bool[Array, "slots tokens keys"]
     beams: int
 
+    def columns(self, chosen: slice) -> "NewTokens":
+        arrays = self.positions, self.real, self.destinations, self.visible
+        positions, real, destinations, visible = (x[:, chosen] for x in arrays)
+        return NewTokens(positions, real, destinations, visible, self.beams)
+
     @property
     def distances(self) -> Int[Array, "slots tokens keys"]:
         """How far each key is ahead of each token."""
@@ -128,7 +136,8 @@ class Cache:
     @property
     def can_rewind(self) -> bool:
         """Whether lowering a length is enough to forget the tokens after it."""
-        return all(isinstance(layer, KeysValues) for layer in self.layers)
+        keys = self.beams * self.ancestors.shape[2]
+        return all(isinstance(x, KeysValues) and x.keys.shape[3] == keys for x in self.layers)
 
     def advance(self, tokens: int, counts: Int[Array, "slots"]) -> tuple[NewTokens, Self]:
         """Makes room for `counts` more positions in each slot, given `tokens` columns of ids."""

@@ -5,19 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.context import Layout, TokenPositions
 from transformer_jax.layers.attention.kernels import Heads, Scoring
+from transformer_jax.layers.attention.kv_cache import SPARE_ENTRIES, KeysValues, LayerCache
+from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.mechanisms import sparse
-from transformer_jax.layers.attention.mechanisms.full import for_each_head
+from transformer_jax.layers.attention.mechanisms.full import (
+    Mechanism,
+    Weights,
+    for_each_head,
+    one_hot_values,
+)
+from transformer_jax.layers.attention.ring import Ring
 from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.dropout import dropout, fold
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(sparse.Sparse):
+class Window(Mechanism):
     """A token reads those that are fewer than `size` positions away."""
 
     size: int
@@ -104,13 +112,40 @@ class Window(sparse.Sparse):
 
         return jax.lax.scan(nth, output, jnp.arange(self.global_tokens))[0]
 
-    def entries(self, capacity: int) -> int:
-        """The global tokens, and a ring of the window's size."""
-        return min(self.global_tokens + self.size, capacity)
+    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
+        return self.attend(query, key, one_hot_values(key), scoring, layout).swapaxes(1, 2)
 
-    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], float]:
-        in_ring = self.global_tokens + (position - self.global_tokens) % self.size
-        return jnp.minimum(position, in_ring), 1.0
+    def empty_cache(
+        self, slots: int, beams: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> LayerCache:
+        entries = min(self.global_tokens + self.size + SPARE_ENTRIES, capacity)
+        return super().empty_cache(slots, beams, entries, kv_heads, head_dim, dtype)
+
+    def extend(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        kv_cache: LayerCache,
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, LayerCache]:
+        """A chunk longer than the ring's spare entries would overwrite keys that it still needs."""
+        new_tokens = layout.new_tokens
+        assert isinstance(kv_cache, KeysValues) and new_tokens is not None
+        ring = Ring(self.size, self.global_tokens, kv_cache.keys.shape[3] // new_tokens.beams)
+        outputs, size = [], SPARE_ENTRIES * new_tokens.beams
+        for chunk in (slice(first, first + size) for first in range(0, query.shape[1], size)):
+            new = new_tokens.columns(chunk)
+            kv_cache = kv_cache.write(key[:, chunk], value[:, chunk], ring.destinations(new))
+            visible, ahead = ring.read(new)
+            # XLA would compute the mask again for every head.
+            mask, bias = Mask(visible=jax.lax.optimization_barrier(visible)), None
+            if layout.by_distance is not None:
+                bias = jnp.moveaxis(layout.by_distance(ahead), -1, 1)
+            windowed = dataclasses.replace(scoring, mask=mask, bias=bias)
+            outputs.append(kernels.attend(query[:, chunk], *kv_cache.heads(), windowed))
+        return jnp.concatenate(outputs, axis=1), kv_cache
 
     def span(self, length: int) -> int:
         return min(2 * self.size + self.global_tokens, length)
