@@ -13,14 +13,16 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from transformer_jax.errors import UserError
 from transformer_jax.utils.settings import Count, Settings
 
-MESH_AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),  # the examples of a batch
-    "embed": ("fsdp",),  # the model's width, in weights
+    "batch": ("data", "fsdp", "expert"),  # the examples of a batch
+    "length": ("context",),  # the tokens of a row
+    "tokens": ("data", "fsdp", "expert", "context"),  # both of those, as one axis
+    "embed": ("fsdp", "context"),  # the model's width, in weights
     "heads": ("tensor",),
+    "attending": ("tensor", "context"),  # the heads while they attend, each over its whole row
     "hidden": ("tensor",),  # the inside of the feed-forward layer
+    "experts": ("expert", "tensor"),
     "vocabulary": ("tensor",),
-    "matrices": ("fsdp", "tensor"),  # a stack of whole matrices, in Muon
 }
 
 Axes = tuple[str | None, ...]
@@ -31,28 +33,40 @@ class MeshConfig(Settings):
     """The `mesh.*` [settings](settings.md#mesh)."""
 
     data: Count | None = None
-    """Copies of the model. By default, all the devices that the other two axes leave."""
+    """Copies of the model. By default, all the devices that the other axes leave."""
     fsdp: Count | Literal["auto"] = "auto"
     """Splits the batch like `data`, and the weights and optimizer state too. `auto` is 1, unless
     training needs more to fit the devices."""
     tensor: Count = 1
-    """Splits the heads, the feed-forward layers and the vocabulary."""
+    """Splits the heads, the feed-forward layers or their experts, and the vocabulary."""
+    expert: Count = 1
+    """Splits the experts of a mixture, and the batch like `data`."""
+    context: Count = 1
+    """Splits the tokens of each row, and the weights and optimizer state like `fsdp`."""
 
-    def shape(self, devices: int) -> tuple[int, int, int]:
-        fsdp = 1 if self.fsdp == "auto" else self.fsdp
-        rest = fsdp * self.tensor
+    def sizes(self, devices: int) -> dict[str, int]:
+        """The size of each axis, from the one that communicates least to the busiest."""
+        others = {"fsdp": 1 if self.fsdp == "auto" else self.fsdp, "expert": self.expert}
+        others |= {"context": self.context, "tensor": self.tensor}
+        rest = math.prod(others.values())
         data = self.data or devices // rest
         if data * rest == devices:
-            return data, fsdp, self.tensor
+            return {"data": data, **others}
+        named = {f"mesh.{axis}": size for axis, size in _in_use(others).items()}
         fix = (
             f"mesh.data={devices // rest} would fit."
             if devices % rest == 0
-            else f"mesh.fsdp times mesh.tensor can be {divisors(devices)}."
+            else f"{' times '.join(named)} can be {divisors(devices)}."
         )
+        given = ", ".join(f"{key}={size}" for key, size in named.items())
         raise UserError(
-            f"The mesh (mesh.data={self.data or 'auto'}, mesh.fsdp={fsdp}, "
-            f"mesh.tensor={self.tensor}) does not divide the {devices} device(s). {fix}"
+            f"The mesh (mesh.data={self.data or 'auto'}, {given}) does not divide the {devices} "
+            f"device(s). {fix}"
         )
+
+    def shape(self, devices: int) -> tuple[int, int, int]:
+        sizes = self.sizes(devices)
+        return sizes["data"], sizes["fsdp"], sizes["tensor"]
 
 
 def divisors(number: int) -> str:
@@ -64,17 +78,23 @@ def divisors(number: int) -> str:
 def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
     """Returns a mesh with the axes `data`, `fsdp` and `tensor`, by default over all devices.
 
-    The axes are of type Auto, so XLA chooses any sharding that the model does not state.
+    It has `expert` and `context` too where they are over 1. The axes are of type Auto, so XLA
+    chooses any sharding that the model does not state.
 
         mesh = tj.make_mesh(tj.MeshConfig(fsdp=4, tensor=2))
     """
     devices = devices or jax.devices()
-    shape = (config or MeshConfig()).shape(len(devices))
+    sizes = _in_use((config or MeshConfig()).sizes(len(devices)))
+    shape = tuple(sizes.values())
     if devices[0].platform == "tpu":
         grid = _tpu_grid(shape, devices)
     else:  # Devices come host by host, so `tensor`, the busiest axis, stays within a host.
         grid = np.array(devices).reshape(shape)
-    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def _in_use(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {axis: n for axis, n in sizes.items() if n > 1 or axis not in ("expert", "context")}
 
 
 def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
@@ -96,7 +116,8 @@ def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
 
 def abstract_mesh(config: MeshConfig, devices: int) -> AbstractMesh:
     """A mesh without real devices, for planning a run on another machine."""
-    return AbstractMesh(config.shape(devices), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+    sizes = _in_use(config.sizes(devices))
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def shards(mesh: AnyMesh, axis: str) -> int:
@@ -107,12 +128,17 @@ def shards(mesh: AnyMesh, axis: str) -> int:
 def partition(mesh: AnyMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Maps logical axes to mesh axes by RULES. An axis that does not divide is replicated."""
 
-    def mesh_axes(size: int, axis: str | None) -> tuple[str, ...] | None:
+    def split_by(size: int, axis: str | None) -> tuple[str, ...] | None:
         if axis is None or size % shards(mesh, axis):
             return None
         return tuple(name for name in RULES[axis] if mesh.shape.get(name, 1) > 1) or None
 
-    return PartitionSpec(*(mesh_axes(size, axis) for size, axis in zip(shape, axes, strict=True)))
+    return PartitionSpec(*(split_by(size, axis) for size, axis in zip(shape, axes, strict=True)))
+
+
+def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
 
 
 def sharding(mesh: AnyMesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:
@@ -123,6 +149,11 @@ def active_mesh() -> AbstractMesh | None:
     """The current mesh, or None on one device and inside `shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+def active_shards(axis: str) -> int:
+    """As `shards`, on the current mesh."""
+    return 1 if (mesh := active_mesh()) is None else shards(mesh, axis)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

@@ -25,6 +25,7 @@ SKIPS = {"embedding_skip": True, "value_embeddings": 1}
 MODELS = {
     "language": (tj.LanguageModel, SPARSE | SKIPS | {"output_bias": True}, [11], [IDS]),
     "yarn": (tj.LanguageModel, YARN | {"norm_place": "both"}, [11], [IDS]),
+    "mixture": (tj.LanguageModel, {"experts": 3, "feed_forward_bias": True}, [11], [IDS]),
     "translator": (tj.EncoderDecoder, {"positions": "relative"}, [11], [IDS, IDS]),
     "gru": (tj.RecurrentEncoderDecoder, {"recurrent": "gru", "lora_rank": 0}, [11], [IDS, IDS]),
     "words": (tj.TextEncoder, LEARNED | {"contact_head": True}, [11, "words"], [IDS]),
@@ -41,11 +42,20 @@ OTHER_VALUES = {
     **{"rotary_band": (2, 8), "rotary_rates": (1, 0.5), "resnet": (2, 1, 1, 1), "stages": (1,)},
     **{"recurrent": "lstm", "attention_dropout": 0.5, "feed_forward_layer": "Other"},
     **{"sinusoids": "halves", "backbone": "decoder", "classifier_pooling": "mean"},
-    **{"yarn_turns": (4, 2), "value_embeddings": 1},
+    **{"yarn_turns": (4, 2), "value_embeddings": 1, "normalise_gates": True},
 }
 READ_OUTSIDE_MODELS = {
     *("pretrained", "family", "vocabulary", "context", "max_context", "train_length"),
-    *("stages", "recurrent", "image_size", "pooling", "unit_embeddings", "size"),
+    *(
+        "stages",
+        "recurrent",
+        "image_size",
+        "pooling",
+        "unit_embeddings",
+        "size",
+        "r_drop",
+        "balancing",
+    ),
 }
 READ_BY_OTHER_HEADS = {"words": {"pooler", "classifier_pooling"}, "classes": {"tie_embeddings"}}
 """What an encoder with each head leaves to the other."""
@@ -147,7 +157,10 @@ def test_each_parameter_is_treated_as_in_saved_runs(name):
     """The expectations are the rules by which runs of format 1 were trained and loaded."""
     blueprint = traced(name)[0]
     for key, role in blueprint.roles.items():
-        ndim = blueprint.shapes[key].ndim
+        if ".router." in key:
+            assert role == Role.MATRIX
+            continue
+        ndim = blueprint.shapes[key].ndim - (".experts." in key)
         rounded = re.fullmatch(
             r".*blocks\..*\.kernel|(.*\.)?(embedding|value_embeddings\.0|output)\.table", key
         )

@@ -65,6 +65,9 @@ YARN |= {"rope_theta": 30.0, "beta_fast": 2.0, "beta_slow": 0.25}
 GEMMA = DECODER | {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
 TWO_BASES = {"rope_theta": 500.0, "rope_local_base_freq": 20.0, "sliding_window_pattern": 3}
 TWO_BASES |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+EXPERTS = DECODER | {"num_hidden_layers": 2, "num_local_experts": 5, "num_experts_per_tok": 3}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 0.7}
+GRANITE |= {"attention_multiplier": 0.6, "tie_word_embeddings": True, "sliding_window": None}
 MODERN = ODD | {"local_attention": 6, "global_rope_theta": 500.0, "local_rope_theta": 20.0}
 MODERN |= {"cls_token_id": 0, "sep_token_id": 2, "global_attn_every_n_layers": 2}
 BIASES = ("norm_bias", "attention_bias", "mlp_bias", "classifier_bias")
@@ -117,6 +120,12 @@ MODELS = {
     "qwen3": ("Qwen3ForCausalLM", QWEN | {"attention_bias": True, "tie_word_embeddings": True}),
     "gemma2": ("Gemma2ForCausalLM", GEMMA | {"attn_logit_softcapping": 1.5}),
     "gemma3": ("Gemma3ForCausalLM", GEMMA | TWO_BASES | {"num_hidden_layers": 4}),
+    "mixtral": ("MixtralForCausalLM", EXPERTS),
+    "qwen3-moe": (
+        "Qwen3MoeForCausalLM",
+        EXPERTS | {"moe_intermediate_size": 7, "use_sliding_window": True},
+    ),
+    "granite-moe": ("GraniteMoeForCausalLM", EXPERTS | GRANITE),
     "modernbert-words": ("ModernBertForMaskedLM", MODERN),
     "modernbert-classes": (
         "ModernBertForSequenceClassification",
@@ -141,7 +150,8 @@ GENERATION = {
     "marian": {"bad_words_ids": BAD_WORDS, "renormalize_logits": True},
     "m2m-100": {"forced_bos_token_id": 40, "suppress_tokens": [1]},
 }
-FRAMES = dict.fromkeys(("gpt2", "qwen"), "$A") | dict.fromkeys(("llam", "mist", "gemm"), "<s> $A")
+FRAMES = dict.fromkeys(("gpt2", "qwen", "gran"), "$A")
+FRAMES |= dict.fromkeys(("llam", "mist", "mixt", "gemm"), "<s> $A")
 FRAMES |= dict.fromkeys(("xlm-", "mode"), "<s> $A </s>")
 CHAT = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}<s>bot "
 

@@ -22,6 +22,8 @@ def load(place):
     kind = getattr(transformers, config.architectures[0])
     # Its default attention would leave Gemma 2's cap on the scores out.
     how = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    if hasattr(config, "num_experts_per_tok") and config.hidden_size % 8:
+        how["experts_implementation"] = "eager"  # Its default takes no odd shapes.
     model, report = kind.from_pretrained(
         place, dtype=torch.float32, output_loading_info=True, **how
     )

@@ -15,12 +15,13 @@ from transformer_jax.pretrained.family import FAMILIES
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 WINDOWED = ["mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
+MIXTURES = ["mixtral", "qwen3-moe", "granite-moe"]
 
 LENGTH_LIMITS = {
     "gpt2": {"max_length": 64},  # It has learned 64 positions.
     **{name: {"max_new_tokens": 64} for name in ("bart", "marian", "m2m-100")},
     **{name: {"max_new_tokens": 512} for name in ("t5", "flan-t5", "mt5")},
-    **{name: {"max_new_tokens": 200} for name in ("llama-3", "llama-linear", *WINDOWED)},
+    **{name: {"max_new_tokens": 200} for name in ("llama-3", "llama-linear", *WINDOWED, *MIXTURES)},
 }
 """An export states where we stop, since transformers would stop after 20 tokens."""
 load = functools.cache(lambda name: tj.load(FIXTURES / name))
@@ -53,7 +54,9 @@ def test_greedy_and_beam_search_give_transformers_tokens_under_every_rule(name):
     compare.assert_same_tokens(load(name), job, expected)
 
 
-@pytest.mark.parametrize(("name", "search"), [("gemma2", 0), ("gemma3", 1), ("marian", 1)])
+@pytest.mark.parametrize(
+    ("name", "search"), [("gemma2", 0), ("gemma3", 1), ("marian", 1), ("mixtral", 0)]
+)
 def test_search_gives_transformers_tokens_past_a_window_and_with_bad_words(name, search):
     """`make parity` runs every search on every family."""
     compare.assert_same_tokens(load(name), *compare.stored(name), only=search)

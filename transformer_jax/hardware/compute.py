@@ -34,6 +34,8 @@ class Platform(NamedTuple):
     """The logits that the loss holds on one device at one time."""
     sparse_blocks: int | None
     """The blocks of queries that sparse attention computes at one time, if more than one."""
+    expert_rows: int
+    """An expert gets at least this many rows, which cost about as much as reading its weights."""
     inference_tokens: int
     """The tokens in one device's batch when an encoder predicts."""
     decode_rows: int
@@ -56,6 +58,7 @@ _ACCELERATOR: dict[str, Any] = {
     "float32_precision": jax.lax.Precision.HIGHEST,
     "vocabulary_multiple": 128,
     "sparse_blocks": 32,
+    "expert_rows": 256,
     "inference_tokens": 16_384,
     "decode_rows": 256,
     "engines": 1,
@@ -72,6 +75,7 @@ PLATFORMS = {
         vocabulary_multiple=1,
         max_logits=2**25,
         sparse_blocks=None,
+        expert_rows=8,
         inference_tokens=1024,
         decode_rows=64,
         engines=2,

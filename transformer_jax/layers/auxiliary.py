@@ -3,32 +3,45 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
-from jaxtyping import Array, Float
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
-AuxiliaryLosses = dict[str, Float[Array, ""]]
-"""Sums over the tokens, by name."""
-_collected: contextvars.ContextVar[AuxiliaryLosses | None] = contextvars.ContextVar(
-    "auxiliary losses", default=None
+from transformer_jax.layers.experts.balancing import ROUTING
+
+AuxiliaryLosses = dict[str, Any]
+"""Sums over the tokens, by name. Under ROUTING, a mixture of experts gives its `Routing`."""
+RealRows = Bool[Array, "rows"] | None
+_collecting: contextvars.ContextVar[tuple[AuxiliaryLosses, RealRows] | None] = (
+    contextvars.ContextVar("auxiliary losses", default=None)
 )
 
 
 def added(a: AuxiliaryLosses, b: AuxiliaryLosses) -> AuxiliaryLosses:
-    return a | {name: a.get(name, 0) + loss for name, loss in b.items()}
+    return a | b | {name: jax.tree.map(jnp.add, a[name], b[name]) for name in a if name in b}
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[AuxiliaryLosses]:
-    """Gives a dictionary that fills with the losses of the stacks that run meanwhile."""
+def collect(real_rows: RealRows = None) -> Iterator[AuxiliaryLosses]:
+    """Gives a dictionary that fills with the losses of the stacks that run meanwhile.
+
+    The routing of a row that is not real is left out.
+    """
     losses: AuxiliaryLosses = {}
-    token = _collected.set(losses)
+    token = _collecting.set((losses, real_rows))
     try:
         yield losses
     finally:
-        _collected.reset(token)
+        _collecting.reset(token)
 
 
 def report(losses: AuxiliaryLosses) -> None:
     """A stack calls this once, outside any loop or recomputation of its blocks."""
-    if (collected := _collected.get()) is not None:
-        collected.update(added(collected, losses))
+    if (collecting := _collecting.get()) is None:
+        return
+    collected, real_rows = collecting
+    if ROUTING in losses:
+        losses = losses | {ROUTING: losses[ROUTING].over_rows(real_rows)}
+    collected.update(added(collected, losses))

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kv_cache import KeysValues, LayerCache
@@ -13,6 +13,8 @@ from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
 from transformer_jax.layers.auxiliary import AuxiliaryLosses
 from transformer_jax.layers.dropout import Key, dropout, split
+from transformer_jax.layers.experts.balancing import ROUTING
+from transformer_jax.layers.experts.mixture import MixtureOfExperts
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import in_float32, weight
 from transformer_jax.layers.norms import RMSNorm
@@ -53,13 +55,14 @@ class Block(nnx.Module):
     def __init__(
         self,
         mixer: Mixer,
-        feed_forward: FeedForward,
+        feed_forward: FeedForward | MixtureOfExperts,
         *,
         norm: Callable[[], RMSNorm],
         cross_attention: MultiHeadAttention | None = None,
         pre_norm: bool = True,
         output_norms: bool = False,
         residual: bool = True,
+        residual_multiplier: float = 1.0,
         dropout: float = 0.0,
         embedding_skip: bool = False,
         remat_feed_forward: bool = False,
@@ -74,6 +77,7 @@ class Block(nnx.Module):
         self.cross_attention_output_norm = norm() if output_norms and crosses else None
         self.feed_forward_output_norm = norm() if output_norms else None
         self.pre_norm, self.residual = pre_norm, residual
+        self.residual_multiplier = residual_multiplier
         self.dropout, self.remat_feed_forward = dropout, remat_feed_forward
 
     def run(
@@ -103,8 +107,11 @@ class Block(nnx.Module):
                 x, y, self.cross_attention_norm, self.cross_attention_output_norm, keys[3]
             )
 
-        x = gather_positions(x, output_positions)
-        y, losses = (jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed)(x)
+        x, real = gather_positions(x, output_positions), layout.real
+        if real is not None and output_positions is not None:
+            real = jnp.take_along_axis(real, output_positions, axis=1)
+        feed = jax.checkpoint(self._feed) if self.remat_feed_forward else self._feed
+        y, losses = feed(x, real)
         x = self._leave(x, y, self.feed_forward_norm, self.feed_forward_output_norm, keys[4])
         return BlockOutput(x, kv_cache, losses)
 
@@ -125,8 +132,14 @@ class Block(nnx.Module):
         keys = encoded if positions is None else encoded + positions
         return self.cross_attention.project(keys, encoded)
 
-    def _feed(self, x: Vectors) -> tuple[Vectors, AuxiliaryLosses]:
-        output = self.feed_forward(self._enter(x, self.feed_forward_norm))
+    def _feed(
+        self, x: Vectors, real: Bool[Array, "batch length"] | None
+    ) -> tuple[Vectors, AuxiliaryLosses]:
+        x = self._enter(x, self.feed_forward_norm)
+        if isinstance(self.feed_forward, MixtureOfExperts):
+            y, routing = self.feed_forward(x, real)
+            return y, {ROUTING: routing}
+        output = self.feed_forward(x)
         return output if isinstance(output, tuple) else (output, {})
 
     def _enter(self, x: Vectors, norm: RMSNorm) -> Vectors:
@@ -136,5 +149,7 @@ class Block(nnx.Module):
         self, x: Vectors, y: Vectors, norm: RMSNorm, output_norm: RMSNorm | None, key: Key
     ) -> Vectors:
         y = dropout(y if output_norm is None else output_norm(y), self.dropout, key)
-        x = constrain(x + y if self.residual else y.astype(x.dtype), "batch")
+        if self.residual_multiplier != 1:
+            y = in_float32(lambda y: y * self.residual_multiplier, y)
+        x = constrain(x + y if self.residual else y.astype(x.dtype), "batch", "length")
         return x if self.pre_norm else norm(x)

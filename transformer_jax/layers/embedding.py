@@ -25,7 +25,8 @@ class OutputLayer(NamedTuple):
     """The logits then pass through `soft_cap`."""
 
     def logits(self) -> Float[Array, "*batch vocabulary"]:
-        logits = constrain(project(self.features, self.table, self.compute), "batch", "vocabulary")
+        logits = project(self.features, self.table, self.compute)
+        logits = constrain(logits, *("batch", "length")[: logits.ndim - 1], "vocabulary")
         logits = logits.reshape(*self.features.shape[:-1], -1)
         return soft_cap(logits if self.bias is None else logits + self.bias, self.cap)
 
@@ -51,10 +52,10 @@ class Embedding(nnx.Module):
     def __call__(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
         """An id out of range gives NaN, where plain indexing would give another token's vector."""
         if isinstance(table := self.table.get_value(), Int8Matrix):
-            return constrain(table.rows(ids), "batch")
+            return constrain(table.rows(ids), "batch", "length")
         table = constrain(jnp.asarray(table), "vocabulary", None)
         vectors = table.at[ids].get(mode="fill", wrap_negative_indices=False)
-        return constrain(vectors.astype(jnp.float32), "batch")
+        return constrain(vectors.astype(jnp.float32), "batch", "length")
 
     def as_output(
         self, features: Float[Array, "*batch width"], bias: nnx.Param | None = None

@@ -45,13 +45,16 @@ class FeedForward(nnx.Module):
         gated: bool = False,
         bias: bool = True,
         zero_output: bool = False,
+        experts: int = 0,
         compute: Compute = DEFAULT,
     ) -> None:
-        linear = functools.partial(Linear, bias=bias, compute=compute, rngs=rngs)
-        self.gate = linear(width, hidden, axes=("embed", "hidden")) if gated else None
-        self.up = linear(width, hidden, axes=("embed", "hidden"))
+        """With `experts`, it holds the weights of that many layers, as `Linear` does."""
+        linear = functools.partial(Linear, bias=bias, experts=experts, compute=compute, rngs=rngs)
+        inside = None if experts else "hidden"  # A device holds whole experts.
+        self.gate = linear(width, hidden, axes=("embed", inside)) if gated else None
+        self.up = linear(width, hidden, axes=("embed", inside))
         self.down = linear(
-            hidden, width, axes=("hidden", "embed"), zero=zero_output, to_residual=True
+            hidden, width, axes=(inside, "embed"), zero=zero_output, to_residual=True
         )
         self.activation = activation
 

@@ -31,7 +31,10 @@ class Int8Matrix:
 
     @staticmethod
     @jax.jit
-    def of(matrix: Float[Array, "outputs inputs"]) -> "Int8Matrix":
+    def of(matrix: Float[Array, "*experts outputs inputs"]) -> "Int8Matrix":
+        """Each expert of a stack is rounded by itself, and every array gets their axis."""
+        if matrix.ndim > 2:
+            return jax.vmap(Int8Matrix.of)(matrix)  # type: ignore[no-any-return]
         matrix = matrix.astype(jnp.float32)
         mean, spread = matrix.mean(axis=0), matrix.std(axis=0)
         standard = (matrix - mean) / jnp.where(spread > 0, spread, 1)

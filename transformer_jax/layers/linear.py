@@ -13,7 +13,7 @@ from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.dropout import random_bits
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.layers.parameters import Role
-from transformer_jax.sharding import Axes
+from transformer_jax.sharding import Axes, active_shards
 from transformer_jax.utils.flax import nnx
 
 LORA_SCALE = 2.0
@@ -74,8 +74,10 @@ def project(
     matrix: Float[Array, "outputs inputs"] | Int8Matrix,
     compute: Compute,
     dtype: Any = jnp.float32,
-) -> Float[Array, "vectors outputs"]:
-    """x Wᵀ, with the leading axes of x flattened into rows."""
+) -> Float[Array, "*vectors outputs"]:
+    """x Wᵀ, with the leading axes of x flattened into rows, unless a mesh splits both of them."""
+    if x.ndim == 3 and active_shards("length") > 1 and not isinstance(matrix, Int8Matrix):
+        return product("bli,oi->blo", x.astype(compute.activation_dtype), matrix, compute, dtype)
     rows, on_cpu = x.reshape(-1, x.shape[-1]), compute.backend == "cpu"
     narrow = isinstance(matrix, Int8Matrix) or compute.dtype != jnp.float32
     if on_cpu and narrow and len(rows) == 1:
@@ -162,27 +164,30 @@ class Linear(nnx.Module):
         axes: Axes = (None, None),
         role: Role = Role.BLOCK_MATRIX,
         to_residual: bool = False,
+        experts: int = 0,
         compute: Compute = DEFAULT,
     ) -> None:
         """`axes` names the logical axes of the inputs and of the outputs.
 
         `role` is the matrix's: a layer outside the blocks passes `Role.MATRIX`. `to_residual` marks
-        the last layer of a branch, whose result has the type of the residual stream.
+        the last layer of a branch, whose result has the type of the residual stream. With
+        `experts`, each weight has a leading axis of that size, and a slice along it can be called.
         """
-        shape = (inputs, outputs)
-        initial = jnp.zeros(shape) if zero else uniform(rngs, shape, math.sqrt(2 / sum(shape)))
-        self.kernel = weight(initial.T, axes[::-1], role)
-        self.bias = weight(jnp.zeros(outputs), axes[1:]) if bias else None
+        stack, stack_axes = ((experts,), ("experts",)) if experts else ((), ())
+        shape, deviation = (*stack, inputs, outputs), math.sqrt(2 / (inputs + outputs))
+        initial = jnp.zeros(shape) if zero else uniform(rngs, shape, deviation)
+        self.kernel = weight(initial.mT, (*stack_axes, *axes[::-1]), role)
+        self.bias = weight(jnp.zeros((*stack, outputs)), (*stack_axes, axes[1])) if bias else None
         self.lora_down: nnx.Param | None = nnx.data(None)
         self.lora_up: nnx.Param | None = nnx.data(None)
         self.compute, self.to_residual = compute, to_residual
 
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
         """W becomes W + LORA_SCALE up down, where the new term starts at zero."""
-        (outputs, inputs), axes = self.kernel.shape, self.kernel.axes
-        down = uniform(rngs, (inputs, rank), inputs**-0.5).T
-        self.lora_down = weight(down, (None, axes[1]), Role.LORA)
-        self.lora_up = weight(jnp.zeros((outputs, rank)), (axes[0], None), Role.LORA)
+        (*stack, outputs, inputs), axes = self.kernel.shape, self.kernel.axes
+        down = uniform(rngs, (*stack, inputs, rank), inputs**-0.5).mT
+        self.lora_down = weight(down, (*axes[:-2], None, axes[-1]), Role.LORA)
+        self.lora_up = weight(jnp.zeros((*stack, outputs, rank)), (*axes[:-1], None), Role.LORA)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         compute = self.compute
@@ -202,6 +207,6 @@ def lora_names(kernel: str) -> tuple[str, str]:
     return f"{layer}.lora_down", f"{layer}.lora_up"
 
 
-def merge_lora(kernel: Array, down: Array, up: Array) -> Float[Array, "outputs inputs"]:
+def merge_lora(kernel: Array, down: Array, up: Array) -> Float[Array, "*experts outputs inputs"]:
     """The one matrix that computes what a kernel and its LoRA factors do."""
-    return (kernel + LORA_SCALE * product("or,ri->oi", up, down)).astype(kernel.dtype)
+    return (kernel + LORA_SCALE * product("...or,...ri->...oi", up, down)).astype(kernel.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention
+from transformer_jax.layers.experts.mixture import MixtureOfExperts
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import LayerNorm, NoNorm, RMSNorm
@@ -52,6 +53,7 @@ def block_parts(
         "pre_norm": config.norm_place != "post",
         "output_norms": config.norm_place == "both",
         "residual": config.residual,
+        "residual_multiplier": config.residual_multiplier,
         "dropout": config.dropout,
         "remat_feed_forward": compute.remat == "feed_forward",
     }
@@ -61,7 +63,11 @@ def _feed_forward(config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
     if config.feed_forward_layer:
         own = own_parts.FEED_FORWARDS[config.feed_forward_layer]
         return own_parts.build(own, config, compute=compute, rngs=rngs)
-    return FeedForward(
+    layer: Any = FeedForward
+    if config.experts:
+        routing = {"active": config.active_experts, "normalise": config.normalises_gates}
+        layer = functools.partial(MixtureOfExperts, experts=config.experts, **routing)
+    return layer(
         config.width,
         config.feed_forward_width,
         activation=config.activation,

@@ -16,7 +16,15 @@ from transformer_jax.layers.feed_forward import Activation
 from transformer_jax.layers.positions import Sinusoids
 from transformer_jax.layers.recurrent import CellKind
 from transformer_jax.models import own_parts
-from transformer_jax.utils.settings import Count, LargeCount, Positive, Rate, Settings, Whole
+from transformer_jax.utils.settings import (
+    Count,
+    LargeCount,
+    NonNegative,
+    Positive,
+    Rate,
+    Settings,
+    Whole,
+)
 
 Positions = Literal[
     "none", "sinusoidal", "learned", "rotary", "rotary+sinusoidal", "alibi", "relative"
@@ -57,7 +65,16 @@ class ModelConfig(Settings):
     head_size: Count | None = None
     """By default, width / heads."""
     feed_forward: Count | None = None
-    """The inner width of the feed-forward layer. By default, 4 times the width."""
+    """The inner width of the feed-forward layer, or of each expert. By default, 4 times the
+    width."""
+    experts: Annotated[int, pydantic.Field(ge=0, le=4096)] = 0
+    """Makes each feed-forward layer a [mixture](experts.md) of this many."""
+    active_experts: Count = 2
+    """The experts that each token passes through."""
+    normalise_gates: bool | None = None
+    """The weights of a token's experts are scaled to sum to 1. By default, if it has several."""
+    balancing: NonNegative = 0.01
+    """The factor on the loss that keeps the experts' loads even."""
     context: Count = 256
     """The most tokens in a sequence."""
     max_context: Count | None = None
@@ -123,6 +140,8 @@ class ModelConfig(Settings):
     """Added to the variance in a norm."""
     residual: bool = True
     """Each part of a block has a residual connection."""
+    residual_multiplier: Positive = 1.0
+    """Multiplies the output of each part of a block, before its residual sum, as in Granite."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, which keeps high learning rates stable."""
     qk_norm_epsilon: Positive = 1e-5
@@ -151,8 +170,12 @@ class ModelConfig(Settings):
     """The output layer is the table of token vectors."""
     scale_embeddings: bool = True
     """Token vectors are multiplied by the root of the width."""
+    embedding_multiplier: Positive = 1.0
+    """A further factor on token vectors."""
     scale_logits: bool = False
     """Logits are divided by the root of the width."""
+    logit_divisor: Positive = 1.0
+    """A further divisor of the logits."""
     logit_cap: Positive | None = None
     """Logits become cap tanh(logits / cap), so that none is larger than this."""
     embedding_skip: bool = False
@@ -203,6 +226,9 @@ class ModelConfig(Settings):
 
     dropout: Rate = 0.0
     """The dropout rate on the embeddings and on each residual branch. 0 turns all dropout off."""
+    r_drop: NonNegative = 0.0
+    """Above 0, reads each batch twice under dropout, and adds this multiple of the divergence
+    between the two predictions to the loss (R-Drop). It pays on small corpora."""
     attention_dropout: Rate = 0.0
     """The dropout rate on attention weights. The fused kernels do not support it."""
 
@@ -227,6 +253,11 @@ class ModelConfig(Settings):
         return self.feed_forward or 4 * self.width
 
     @property
+    def normalises_gates(self) -> bool:
+        """A lone gate that is scaled to 1 would give the router no gradient."""
+        return self.active_experts > 1 if self.normalise_gates is None else self.normalise_gates
+
+    @property
     def widest(self) -> int:
         """The width of the last stage, which differs from `width` only in a Swin."""
         return int(self.width * 2 ** (len(self.stages or (1,)) - 1))
@@ -240,6 +271,7 @@ class ModelConfig(Settings):
             "head_size": self.head_dim,
             "feed_forward": self.feed_forward_width,
             "decoder_layers": self.num_decoder_layers,
+            "normalise_gates": self.normalises_gates,
         }
 
     def attention_names(self, layers: int) -> list[str]:
@@ -306,6 +338,20 @@ class ModelConfig(Settings):
         if name := self.feed_forward_layer:
             layers = own_parts.FEED_FORWARDS
             own_parts.check_registered("feed_forward_layer", name, layers, "register_feed_forward")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _experts_are_possible(self) -> Self:
+        if self.experts and self.active_experts > self.experts:
+            raise UserError(
+                f"model.active_experts={self.active_experts} is more than "
+                f"model.experts={self.experts}. Lower it."
+            )
+        if self.experts and self.feed_forward_layer:
+            raise UserError(
+                "model.experts and model.feed_forward_layer both take the place of the "
+                "feed-forward layer. Choose one."
+            )
         return self
 
     @pydantic.model_validator(mode="after")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from transformer_jax.hardware.compute import Compute
 from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.masks import Mask
+from transformer_jax.layers.experts.dispatch import HEADROOM
 from transformer_jax.layers.recurrent import GATES
 from transformer_jax.models.config import ModelConfig
 
@@ -42,6 +43,7 @@ class Work:
         """6 for each use of a matrix entry, and 12 heads head_dim for each pair of query and key.
 
         This is the formula of the PaLM paper: it counts no recomputation, and no saving by a mask.
+        Of a mixture, a token uses the router and its active experts.
         """
         c = self.config
         queries, keys = (
@@ -49,6 +51,8 @@ class Work:
             2 * c.width * c.num_kv_heads * c.head_dim,
         )
         feed_forward = (3 if c.gated else 2) * c.width * c.feed_forward_width
+        if c.experts:
+            feed_forward = c.active_experts * feed_forward + c.experts * c.width
         total = self.stem + 6 * self.tokens * c.width * self.outputs
         for layers, length, source in self.passes:
             uses = length * (queries + keys + feed_forward)
@@ -66,7 +70,10 @@ class Work:
         )
         branch_input = (residual + size) * c.width  # before and after its norm
         branch_input += residual * c.width * (c.norm_place == "both")
-        feed_forward = branch_input + size * (2 + c.gated) * c.feed_forward_width // tensor
+        inside = size * (2 + c.gated) * c.feed_forward_width
+        if c.experts:  # Each expert also keeps its own input and output.
+            inside = int(HEADROOM * c.active_experts * (inside + (size + residual) * c.width))
+        feed_forward = branch_input + inside // tensor + 4 * c.experts
         total = 0
         for layers, length, source in self.passes:
             kernel = self.attention_kernel(length, compute)[0]

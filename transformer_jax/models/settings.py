@@ -29,7 +29,7 @@ def uses(architecture: str = "", *, options: str = "", when: object = True) -> U
 EVERY_MODEL = uses("width", options="pretrained family dropout")
 TOKENS = uses("vocabulary context scale_embeddings", options="tie_embeddings")
 """Of a model with token embeddings. A checkpoint's tensors show whether its output is tied."""
-GENERATOR = uses("output_bias scale_logits logit_cap")
+GENERATOR = uses("output_bias scale_logits logit_divisor logit_cap")
 
 
 def block_settings(config: ModelConfig) -> UsedSettings:
@@ -39,6 +39,7 @@ def block_settings(config: ModelConfig) -> UsedSettings:
         | uses("attention heads kv_heads head_size attention_bias qk_norm")
         | uses("scale_scores score_cap feed_forward_layer")
         | uses("feed_forward activation gated feed_forward_bias norm norm_place residual")
+        | uses("residual_multiplier")
         | uses(options="attention_dropout zero_outputs lora_rank")
         | uses("key_bias attention_output_bias", when=config.attention_bias)
         | uses("qk_norm_epsilon", when=config.qk_norm)
@@ -55,7 +56,8 @@ def stack_settings(config: ModelConfig) -> UsedSettings:
     rope, has_window = "rotary" in config.positions, "window" in config.attention.split(",")
     return (
         block_settings(config)
-        | uses("layers positions embedding_skip first_norm")
+        | uses("layers positions embedding_skip first_norm experts")
+        | uses("active_experts normalise_gates", options="balancing", when=config.experts)
         | uses("rotary_base rotary_factor rotary_band rotary_rates yarn_context", when=rope)
         | uses("yarn_turns yarn_gain", when=rope and config.yarn_context)
         | uses("window_rotary_base", when=rope and has_window)
@@ -68,6 +70,6 @@ def text_settings(config: ModelConfig) -> UsedSettings:
     return (
         stack_settings(config)
         | TOKENS
-        | uses("token_types embedding_norm value_embeddings")
+        | uses("token_types embedding_multiplier embedding_norm value_embeddings")
         | uses("sinusoids", when="sinusoidal" in config.positions)
     )

@@ -185,7 +185,7 @@ class Stack(nnx.Module):
             self._stacked([self.blocks[n] for n in layers[i::period]]) for i in range(period)
         ]
         x, losses = jax.lax.scan(one_round, x, (stacked, jnp.array(layers[::period])))
-        return x, jax.tree.map(jnp.sum, losses)
+        return x, jax.tree.map(lambda rounds: rounds.sum(axis=0), losses)
 
     def empty_cache(self, slots: int, beams: int, capacity: int) -> Cache:
         mixers = (cast(MultiHeadAttention, block.mixer) for block in self.blocks)

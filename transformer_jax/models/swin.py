@@ -148,7 +148,10 @@ def stage_configs(config: ModelConfig) -> list[ModelConfig]:
     sizes |= {"feed_forward": config.feed_forward_width, "kv_heads": config.num_kv_heads}
     return [
         config.replace(
-            stages=None, layers=layers, **{name: n * 2**stage for name, n in sizes.items()}
+            stages=None,
+            experts=0,
+            layers=layers,
+            **{name: n * 2**stage for name, n in sizes.items()},
         )
         for stage, layers in enumerate(config.stages or ())
     ]

@@ -92,6 +92,8 @@ class TextStem(nnx.Module):
     ) -> Vectors:
         if self.config.scale_embeddings:
             x *= self.config.width**0.5
+        if self.config.embedding_multiplier != 1:
+            x *= self.config.embedding_multiplier
         if self.positions is not None:
             x += self.positions(positions)
         if "sinusoidal" in self.config.positions:
@@ -129,6 +131,8 @@ class Generator(nnx.Module):
     def output_layer(self, hidden: Float[Array, "*batch width"]) -> OutputLayer:
         if self.config.scale_logits:
             hidden *= self.config.width**-0.5
+        if self.config.logit_divisor != 1:
+            hidden /= self.config.logit_divisor
         table = self.embedding if self.output is None else self.output
         return table.as_output(hidden, self.output_bias)._replace(cap=self.config.logit_cap)
 
@@ -181,7 +185,9 @@ class LanguageModel(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        return text_settings(config) | GENERATOR | uses(options="size max_context train_length")
+        return (
+            text_settings(config) | GENERATOR | uses(options="size r_drop max_context train_length")
+        )
 
     @staticmethod
     def work(config: ModelConfig, outputs: int, length: int, documents: int = 0) -> Work:
@@ -239,7 +245,7 @@ class EncoderDecoder(Generator):
 
     @staticmethod
     def settings(config: ModelConfig) -> UsedSettings:
-        translator = uses("decoder_layers recurrent", options="size max_context")
+        translator = uses("decoder_layers recurrent", options="size r_drop max_context")
         return text_settings(config) | GENERATOR | translator
 
     @staticmethod

@@ -46,6 +46,8 @@ class Link:
     transposed: bool = False
     part: tuple[int, int] = 0, 1
     """Its index in a tensor that joins several projections' outputs, and how many those are."""
+    stacked: bool = False
+    """Its first axis is that of the experts."""
     offset: int = 0
     """What the checkpoint's model adds to the tensor, as Gemma's norms add 1 to their scales."""
     unused_rows: int = 0
@@ -58,7 +60,7 @@ class Link:
     @property
     def output_axis(self) -> int:
         """The axis of the checkpoint's tensor along which its parts are joined."""
-        return -1 if self.transposed else 0
+        return -1 if self.transposed else int(self.stacked)
 
     def ours(self, tensor: np.ndarray) -> np.ndarray:
         """Converts a checkpoint's tensor to our layout."""
@@ -99,7 +101,8 @@ class Family:
     only: ClassVar[dict[str, Any]] = {}
     """Keys of `config.json` of which we support one value."""
     modules: ClassVar[dict[str, str]]
-    """Their name for each of our modules. `#` is a layer's number, and `|` separates aliases."""
+    """Their name for each of our modules. `#` is a layer's number, and `|` separates aliases.
+    `*` is an expert's number, where a checkpoint has a tensor for each."""
     ignored: ClassVar[str] = "(?!)"
     """A pattern for tensors that transformers does not use for our tasks either."""
     unused_positions: ClassVar[int] = 0

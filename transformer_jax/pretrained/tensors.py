@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from transformer_jax.errors import UserError
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PRECISIONS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 FILE_BYTES = 4 * 10**9
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -33,7 +35,10 @@ def files_in(folder: Path) -> list[Path]:
 
 
 class Tensors:
-    """A checkpoint's tensors, by their names without the prefix `base`."""
+    """A checkpoint's tensors, by their names without the prefix `base`.
+
+    Those of a layer's experts count as one stack, with `*` in its name for their numbers.
+    """
 
     def __init__(self, folder: Path, name: str, base: str) -> None:
         if not (paths := files_in(folder)):
@@ -55,9 +60,20 @@ class Tensors:
                         len(file.get_slice(key).get_shape()) > 1
                     )
         self.precision = PRECISIONS.get(max(dtypes, key=dtypes.__getitem__, default=""), "float32")
-        self.names = self._locations.keys()
+        self._stacks: dict[str, list[str]] = defaultdict(list)
+        for own in filter(EXPERT_NUMBER.search, self._locations):
+            members = self._stacks[stack := EXPERT_NUMBER.sub("*", own)]
+            members.append(expected := stack.replace("*", str(len(members))))
+            if expected not in self._locations:
+                raise UserError(f"{name} lacks the tensor {expected}. Fetch it again.")
+        self.names = dict.fromkeys(EXPERT_NUMBER.sub("*", own) for own in self._locations).keys()
 
     def read(self, name: str) -> np.ndarray:
+        if name in self._stacks:
+            experts = [self.read(member) for member in self._stacks[name]]
+            if len({x.shape for x in experts}) > 1:
+                raise UserError(f"The tensors {name} differ in shape. Fetch the model again.")
+            return np.stack(experts)
         path, key = self._locations[name]
         with _opened(path) as file:  # Opened anew, so that pages once read are let go.
             return np.asarray(file.get_tensor(key))
@@ -72,6 +88,12 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None
 
 
+def _unstacked(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, tensor in tensors:
+        for number, part in enumerate(tensor if "*" in name else [tensor]):
+            yield name.replace("*", str(number)), part
+
+
 def write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int = FILE_BYTES) -> None:
     """One file, or past the limit, several and an index. Only one file's tensors are in memory."""
     parts: list[list[str]] = []
@@ -83,7 +105,7 @@ def write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int = 
         parts.append(list(pending))
         pending.clear()
 
-    for name, tensor in tensors:
+    for name, tensor in _unstacked(tensors):
         if pending and sum(x.nbytes for x in pending.values()) + tensor.nbytes > limit:
             flush()
         pending[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes

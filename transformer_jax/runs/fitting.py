@@ -1,11 +1,12 @@
 """Chooses the mesh, the microbatches and the recomputation: the fastest that fit the device."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from transformer_jax.hardware.compute import Compute, Remat
 from transformer_jax.hardware.devices import Device
 from transformer_jax.models.blueprint import Blueprint
 from transformer_jax.models.cost import Work
+from transformer_jax.models.splitting import check_splits
 from transformer_jax.sharding import MeshConfig
 from transformer_jax.tasks.base import Task
 from transformer_jax.training import memory
@@ -127,14 +129,26 @@ class Fitter:
         spread = automatic | {"mesh.fsdp": "auto", "mesh.data": None}
         trials = [(self.device_count, automatic)]
         if self.compute.backend != "cpu":
-            trials += [(self.device_count * 2**n, spread) for n in range(11)]
+            trials += [(self.device_count, spread)]
+            trials += [(self.device_count, spread | {"mesh.context": n}) for n in self._contexts()]
+            trials += [(self.device_count * 2**n, spread) for n in range(1, 11)]
         for count, changes in trials:
             config = self.config.overridden(changes)
             if (fit := dataclasses.replace(self, config=config, device_count=count).best()).fits:
-                settings = " ".join(f"{k}={str(v).lower()}" for k, v in fit.settings.items())
+                chosen = {k: v for k, v in changes.items() if k == "mesh.context"} | fit.settings
+                settings = " ".join(f"{k}={str(v).lower()}" for k, v in chosen.items())
                 where = "" if count == self.device_count else f" on {count} devices"
                 return f"It would fit{where} with {settings}."
         return "Lower model.context, model.width or model.layers, or raise mesh.tensor."
+
+    def _contexts(self) -> Iterator[int]:
+        """The larger values of `mesh.context` that the model and the devices allow."""
+        mesh = self.config.mesh.replace(data=None, fsdp=1)
+        for size in range(mesh.context + 1, self.config.model.heads + 1):
+            with contextlib.suppress(UserError):
+                sizes = mesh.replace(context=size).sizes(self.device_count)
+                check_splits(self.config.model, self.task.body, sizes, training=True)
+                yield size
 
     @functools.cached_property
     def _abstract_trainer(self) -> Trainer:
@@ -159,8 +173,9 @@ class Fitter:
     def _mesh(self) -> MeshConfig:
         mesh = self.config.mesh
         if mesh.fsdp != "auto" or mesh.data or self.compute.backend == "cpu":
-            return mesh.replace(fsdp=mesh.shape(self.device_count)[1])
-        most = math.gcd(self.device_count // mesh.tensor, self.config.model.width)
+            return mesh.replace(fsdp=mesh.sizes(self.device_count)["fsdp"])
+        left = mesh.sizes(self.device_count)["data"]
+        most = math.gcd(left, self.config.model.width // mesh.context)
         whole = sum(self._state(mesh.replace(fsdp=1)))
         sizes = (n for n in range(1, most) if most % n == 0)
         enough = (n for n in sizes if whole / n <= STATE_SHARE * self.capacity)
@@ -172,7 +187,7 @@ class Fitter:
         mesh = sharding.abstract_mesh(mesh_config, self.device_count)
         compute = dataclasses.replace(self.compute, remat=remat)
         # The matrices have a 16-bit copy, which stays gathered until the backward pass.
-        gathered = 1 if compute.scan or remat is True else mesh.shape["fsdp"]
+        gathered = 1 if compute.scan or remat is True else sharding.shards(mesh, "embed")
         copy = (
             state.weights * gathered // 2
             if compute.dtype != np.float32
@@ -193,21 +208,32 @@ class Fitter:
         """A step's time, as the sum of its arithmetic, memory traffic and communication."""
         device: Device = self.compute.device
         device = device if device.teraflops else device._replace(**UNKNOWN_RATES)  # type: ignore[arg-type]
-        tensor, fsdp, data = (mesh.shape[axis] for axis in ("tensor", "fsdp", "data"))
+        axes = "hidden", "length", "embed", "batch"
+        tensor, context, spread, batch = (sharding.shards(mesh, axis) for axis in axes)
         rate = 0.65e12 * device.teraflops / (6 if self.compute.dtype == np.float32 else 1)
         # A product of few rows is slower: about 500 tokens' worth of time is lost.
         busy_rows = rows + 500 / self.work.tokens
-        arithmetic = busy_rows * self.work.flops() * (1 + RECOMPUTED[remat]) / tensor
+        arithmetic = busy_rows * self.work.flops() * (1 + RECOMPUTED[remat]) / (tensor * context)
         activations = rows * dataclasses.replace(self.work, documents=0).activation_bytes(
             dataclasses.replace(self.compute, remat=False), tensor
         )
-        moved = count * (3 * activations + 2 * state.weights) + 2 * sum(state)
-        sent = count * 2 * state.weights * (fsdp - 1) + 2 * state.gradients * (data > 1)
+        moved = count * (3 * activations / context + 2 * state.weights) + 2 * sum(state)
+        sent = count * (2 * state.weights * (spread - 1) + rows * self._tokens_sent(mesh, remat))
+        sent += 2 * state.gradients * (batch > mesh.shape["fsdp"])
         return (
             count * arithmetic / rate
             + moved / (0.85e9 * device.bandwidth_gb)
             + sent / (0.8e9 * device.link_gb)
         )
+
+    def _tokens_sent(self, mesh: sharding.AnyMesh, remat: Remat) -> float:
+        """The bytes that a device sends for one row, to attend and to reach the experts."""
+        model, context = self.config.model, sharding.shards(mesh, "length")
+        features = 2 * (model.heads + model.num_kv_heads) * model.head_dim * (1 - 1 / context)
+        features += 2 * model.width * (mesh.shape.get("expert", 1) - 1)
+        tokens = sum(one.layers * one.length for one in self.work.passes) / context
+        size = np.dtype(self.compute.activation_dtype).itemsize
+        return (3 if remat is True else 2) * tokens * features * size
 
 
 def fitted_trainer(

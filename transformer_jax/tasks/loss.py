@@ -69,22 +69,21 @@ def token_loss(
     The tokens are grouped by the device that holds them. Each group sums its own gradient of the
     table, so that the devices exchange the table and its gradient once, however many slices.
     """
-    mesh, platform = sharding.active_mesh(), output.compute.platform
-    groups = 1 if mesh is None else math.gcd(sharding.shards(mesh, "batch"), len(targets))
-    table, tokens = output.table, targets.size // groups
+    (rows, length), platform = targets.shape, output.compute.platform
+    down, across = math.gcd(sharding.active_shards("batch"), rows), sharding.active_shards("length")
+    table, tokens = output.table, rows // down * math.ceil(length / across)
     vocabulary = len(table.values if isinstance(table, Int8Matrix) else table)
-    logits = tokens * vocabulary // (1 if mesh is None else sharding.shards(mesh, "vocabulary"))
+    logits = tokens * vocabulary // sharding.active_shards("vocabulary")
     slices = min(math.ceil(logits / (max_logits or platform.max_logits)), tokens)
     if slices == 1 and not platform.narrow_activations:
         return cross_entropy(output.logits(), targets, weights, label_smoothing)
     size = _rounded_up(math.ceil(tokens / slices), min(platform.vocabulary_multiple, tokens))
 
     def sliced(x: Array) -> Array:
-        x = x.reshape(groups, tokens, *x.shape[2:])
-        x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
-        return sharding.constrain(
-            x.reshape(groups, -1, size, *x.shape[2:]).swapaxes(0, 1), None, "batch"
-        )
+        groups, rest = down * across, x.shape[2:]
+        x = _padded(x, across).reshape(down, rows // down, across, -1, *rest).swapaxes(1, 2)
+        x = _padded(x.reshape(groups, tokens, *rest), size)
+        return sharding.constrain(x.reshape(groups, -1, size, *rest).swapaxes(0, 1), None, "tokens")
 
     features = output.features.astype(output.compute.activation_dtype)
     parts = _Slices(sliced(features), sliced(targets), sliced(weights))
@@ -108,12 +107,16 @@ def _rounded_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
+def _padded(x: Array, multiple: int) -> Array:
+    """Pads the second axis."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
+
+
 def _prepared(
     table: Array, bias: Array | None, compute: Compute, cap: float | None
 ) -> tuple[Array, Array | None]:
     """Casts and pads the output table, and shards it along the vocabulary only."""
-    mesh, multiple = sharding.active_mesh(), compute.platform.vocabulary_multiple
-    multiple *= 1 if mesh is None else sharding.shards(mesh, "vocabulary")
+    multiple = compute.platform.vocabulary_multiple * sharding.active_shards("vocabulary")
     padding = 0, -len(table) % multiple
     if compute.activation_dtype != jnp.float32 and cap is None:
         # This moves all of a token's logits alike, which without a cap changes no probability.
@@ -127,7 +130,7 @@ def _prepared(
 
 def _logits(part: _Slices, table: Array, bias: Array | None, compute: Compute, dtype: Any) -> Array:
     logits = product("gtw,vw->gtv", part.features, table, compute, dtype)
-    logits = sharding.constrain(logits, "batch", None, "vocabulary").astype(jnp.float32)
+    logits = sharding.constrain(logits, "tokens", None, "vocabulary").astype(jnp.float32)
     return logits if bias is None else logits + bias
 
 
@@ -177,7 +180,7 @@ def _summed_with_gradients(
         feature_grads = product("gtv,vw->gtw", logit_grads, padded, compute, dtype)
         table_grads = sums[0] + product("gtv,gtw->gvw", logit_grads, part.features, compute)
         bias_grads = sums[1] + jnp.sum(logit_grads, axis=1, dtype=jnp.float32)
-        return (sharding.constrain(table_grads, "batch", "vocabulary"), bias_grads), (
+        return (sharding.constrain(table_grads, "tokens", "vocabulary"), bias_grads), (
             feature_grads,
             loss,
         )

@@ -67,7 +67,8 @@ class Evaluator:
         task_metrics: dict[str, float] = {}
         rows, largest = peek(batches)
         rows = math.ceil(rows / sharding.shards(self._mesh, "batch"))
-        rows_at_once = max(MICROBATCH_TOKENS // self._task.work(largest).tokens, 1)
+        tokens = MICROBATCH_TOKENS * sharding.shards(self._mesh, "length")
+        rows_at_once = max(tokens // self._task.work(largest).tokens, 1)
         microbatches = max(min(self._microbatches, rows), math.ceil(rows / rows_at_once))
         for batch in sharded_batches(batches, 0, batches.per_epoch, self._mesh, microbatches):
             loss = jax.device_get(self._loss(weights, batch, microbatches))

@@ -14,8 +14,9 @@ from transformer_jax.tasks.base import Batch
 from transformer_jax.training.step import Trainer
 
 ADVICE = (
-    "For activations, raise train.accumulate, set compute.remat=true, or lower the batch or "
-    "model.context. For weights, lower model.width or model.layers, or spread them with mesh.fsdp."
+    "For activations, raise train.accumulate or mesh.context, set compute.remat=true, or lower the "
+    "batch or model.context. For weights, lower model.width or model.layers, or spread them with "
+    "mesh.fsdp."
 )
 
 
@@ -51,13 +52,13 @@ def of_state(trainer: Trainer) -> Memory:
 
 def of_activations(work: Work, rows: int, compute: Compute, mesh: sharding.AnyMesh) -> int:
     """The bytes of activations and logits, for a microbatch of `rows` rows on each device."""
-    tensor, size = (
-        sharding.shards(mesh, "hidden"),
-        jax.numpy.dtype(compute.activation_dtype).itemsize,
-    )
-    logits = min(rows * work.tokens * work.outputs // tensor, compute.platform.max_logits)
+    tensor, context = (sharding.shards(mesh, axis) for axis in ("hidden", "length"))
+    size = jax.numpy.dtype(compute.activation_dtype).itemsize
+    logits = rows * work.tokens * work.outputs // (tensor * context)
+    logits = min(logits, compute.platform.max_logits)
     table = work.outputs * work.config.width // tensor  # The loss has a copy and a gradient of it.
-    return rows * work.activation_bytes(compute, tensor) + 3 * size * logits + (4 + size) * table
+    kept = rows * work.activation_bytes(compute, tensor) // context
+    return kept + 3 * size * logits + (4 + size) * table
 
 
 def check_weights_fit(shapes: Any, int8: bool) -> None:

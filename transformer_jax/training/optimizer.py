@@ -1,13 +1,15 @@
 """AdamW and Muon, with schedules and clipping, from Optax's parts."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer_jax import sharding
@@ -94,11 +96,12 @@ def make_optimizer(
     length: int | Phases,
     compute: Compute = DEFAULT,
     roles: Roles | None = None,
+    axes: Mapping[str, sharding.Axes] | None = None,
 ) -> optax.GradientTransformation:
     """An optimizer for a model, or for its weights by dotted name.
 
-    `roles` decides which weights decay and which Muon takes. A weight that it lacks is treated as
-    one of a plain Flax module.
+    `roles` decides which weights decay and which Muon takes, and `axes` says how a mesh splits
+    them. A weight that they lack is treated as one of a plain Flax module.
     """
     by_role = functools.partial(_map_roles, roles or {})
     decay = optax.add_decayed_weights(
@@ -110,7 +113,7 @@ def make_optimizer(
     if config.name == "muon":
         muon = optax.chain(
             optax.trace(config.momentum, nesterov=True),
-            optax.stateless(lambda updates, _: _orthogonalise(updates, compute)),
+            optax.stateless(lambda updates, _: _orthogonalise(updates, axes or {}, compute)),
             decay,
             optax.scale(config.muon_ratio),
         )
@@ -125,35 +128,61 @@ def make_optimizer(
 
 def _map_roles(roles: Roles, function: Callable[[Role], Any], weights: Any) -> Any:
     """A tree like `weights`, with a function of each weight's role in place of its array."""
+    return _map_named(lambda name, x: function(roles.get(name) or role_of(name, x.ndim)), weights)
 
+
+def _map_named(function: Callable[[str, Array], Any], weights: Any) -> Any:
     def visit(path: Any, leaf: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        return jax.tree.map(lambda x: function(roles.get(name) or role_of(name, x.ndim)), leaf)
+        return jax.tree.map(functools.partial(function, name), leaf)
 
     return jax.tree.map_with_path(visit, weights, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
-def _orthogonalise(updates: Any, compute: Compute) -> Any:
-    """Muon's update. Matrices of one shape are stacked, and each device takes whole matrices."""
-    matrices, structure = jax.tree.flatten(updates)
-    by_shape = defaultdict(list)
-    for index, matrix in enumerate(matrices):
-        by_shape[matrix.shape].append(index)
-    for (outputs, inputs), indices in by_shape.items():
-        stack = _newton_schulz(jnp.stack([matrices[index] for index in indices]), compute)
+def _orthogonalise(updates: Any, axes: Mapping[str, sharding.Axes], compute: Compute) -> Any:
+    """Muon's update, of each expert by itself. Matrices that are shaped alike are stacked."""
+    (matrices, structure), mesh = jax.tree.flatten(updates), sharding.active_mesh()
+    alike = defaultdict(list)
+    for index, name in enumerate(jax.tree.leaves(_map_named(lambda name, _: name, updates))):
+        shape = matrices[index].shape
+        own = axes.get(name, ("embed", *[None] * (len(shape) - 1)))
+        alike[shape, () if mesh is None else sharding.partition(mesh, shape, own)].append(index)
+    for ((*_, outputs, inputs), spec), indices in alike.items():
+        stack = jnp.stack([matrices[index] for index in indices])
+        stack /= jnp.linalg.norm(stack, axis=(-2, -1), keepdims=True) + 1e-8
+        splits = [sharding.mesh_axes(entry) for entry in tuple(spec)[-2:]]
+        run = functools.partial(_on_whole_matrices, splits=splits, compute=compute)
+        if mesh is not None:
+            specs = PartitionSpec(None, *spec)
+            run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+        stack = run(stack.astype(compute.activation_dtype))
         for row, index in enumerate(indices):
             matrices[index] = stack[row].astype(jnp.float32) * max(1, outputs / inputs) ** 0.5
     return jax.tree.unflatten(structure, matrices)
 
 
-def _newton_schulz(stack: Float[Array, "matrices outputs inputs"], compute: Compute) -> Array:
+def _on_whole_matrices(stack: Array, splits: list[tuple[str, ...]], compute: Compute) -> Array:
+    """Devices trade their parts of all matrices for a few whole ones, and back after the iteration.
+
+    `splits` has the mesh axes that split the outputs and the inputs. Left to find this exchange
+    itself, XLA copies the whole stack to every device.
+    """
+    x = stack.reshape(count := math.prod(stack.shape[:-2]), *stack.shape[-2:])
+    exchanges = [(names, axis) for axis, names in enumerate(splits, start=1) if names]
+    devices = math.prod(jax.lax.axis_size(names) for names, _ in exchanges)
+    x = jnp.pad(x, ((0, -count % devices), (0, 0), (0, 0)))
+    for names, axis in exchanges:
+        x = jax.lax.all_to_all(x, names, 0, axis, tiled=True)
+    x = _newton_schulz(x, compute)
+    for names, axis in reversed(exchanges):
+        x = jax.lax.all_to_all(x, names, axis, 0, tiled=True)
+    return x[:count].reshape(stack.shape)
+
+
+def _newton_schulz(x: Float[Array, "matrices outputs inputs"], compute: Compute) -> Array:
     """X <- a X + (b A + c A²) X with A = X Xᵀ, which takes each singular value of X towards 1."""
-    (a, b, c), dtype = NEWTON_SCHULZ, compute.activation_dtype
-    times = functools.partial(product, compute=compute, dtype=dtype)
-    x = (stack / (jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + 1e-8)).astype(dtype)
-    if (mesh := sharding.active_mesh()) is not None:
-        padding = -len(x) % sharding.shards(mesh, "matrices")
-        x = sharding.constrain(jnp.pad(x, ((0, padding), (0, 0), (0, 0))), "matrices")
+    a, b, c = NEWTON_SCHULZ
+    times = functools.partial(product, compute=compute, dtype=compute.activation_dtype)
 
     def iterate(_: int, x: Array) -> Array:
         gram = times("mik,mjk->mij", x, x)
@@ -161,4 +190,4 @@ def _newton_schulz(stack: Float[Array, "matrices outputs inputs"], compute: Comp
 
     tall = x.shape[1] > x.shape[2]  # A is smaller for the transpose.
     x = jax.lax.fori_loop(0, 5, iterate, x.mT if tall else x)
-    return sharding.constrain(x.mT if tall else x, "matrices")
+    return x.mT if tall else x

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.layers.attention.kernels.portable import ByDistance
 from transformer_jax.layers.attention.kv_cache import NewTokens
@@ -42,6 +42,13 @@ class Layout(NamedTuple):
         if mask is None or isinstance(mask, Mask):
             return cls(mask or Mask(), rope, bias)
         return cls(Mask(), rope, jnp.where(mask != 0, 0.0 if bias is None else bias, -jnp.inf))
+
+    @property
+    def real(self) -> Bool[Array, "batch length"] | None:
+        """False at padding, if there can be any."""
+        if self.new_tokens is not None:
+            return self.new_tokens.real
+        return None if self.mask.key_segments is None else self.mask.key_segments != 0
 
     def with_positions(self, x: Array) -> Array:
         return x if self.position_vectors is None else x + self.position_vectors

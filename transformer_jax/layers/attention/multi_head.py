@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
-from transformer_jax.layers.attention import kernels, probe
+from transformer_jax.layers.attention import context_parallel, kernels, probe
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kv_cache import KeysValues, LayerCache
 from transformer_jax.layers.attention.masks import Mask
@@ -16,7 +16,7 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.linear import Linear, in_float32, weight
 from transformer_jax.layers.norms import RMSNorm
 from transformer_jax.layers.positions import RoPE
-from transformer_jax.sharding import constrain, divisors
+from transformer_jax.sharding import divisors
 from transformer_jax.utils.flax import nnx
 
 Vectors = Float[Array, "batch length width"]
@@ -117,7 +117,8 @@ class MultiHeadAttention(nnx.Module):
         scoring, mechanism = self._scoring(layout, dropout_key), self.mechanism
         if kv_cache is None:
             probe.record(self, lambda: mechanism.weights(queries, keys, scoring, layout))
-            heads = mechanism.attend(queries, keys, values, scoring, layout)
+            whole_rows = context_parallel.to_whole_rows(queries, keys, values)
+            heads = context_parallel.from_whole_rows(mechanism.attend(*whole_rows, scoring, layout))
         else:
             heads, kv_cache = mechanism.extend(queries, keys, values, kv_cache, scoring, layout)
         return self.output(heads.reshape(*x.shape[:2], -1)), kv_cache
@@ -148,7 +149,7 @@ class MultiHeadAttention(nnx.Module):
     def _heads(
         self, x: Vectors, norm: RMSNorm | None = None, rope: RoPE | None = None
     ) -> kernels.Heads:
-        heads = constrain(x.reshape(*x.shape[:2], -1, self.head_dim), "batch", None, "heads")
+        heads = context_parallel.split_by_tokens(x.reshape(*x.shape[:2], -1, self.head_dim))
         if norm is not None:
             heads = norm(heads)
         if rope is not None:

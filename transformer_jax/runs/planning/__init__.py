@@ -163,8 +163,8 @@ def _by_compiler(step: Sketch, hlo: str | os.PathLike[str] | None) -> dict[str, 
     # Without a card, cuDNN cannot be asked for the size of its workspace.
     mesh, work = step.trainer.mesh, step.fitter.work
     rows = memory.rows_of(step.batch) // (sharding.shards(mesh, "batch") * step.fit.microbatches)
-    workspace = rows * work.workspace_bytes(step.trainer.compute) // sharding.shards(mesh, "heads")
-    total = buffers + workspace
+    workspace = rows * work.workspace_bytes(step.trainer.compute)
+    total = buffers + workspace // sharding.shards(mesh, "attending")
     return {
         "method": "compiler",
         "bytes_per_device": {

@@ -20,7 +20,7 @@ def on_each_device(
     """Runs a kernel on each device's own examples and heads."""
     dtype = scoring.compute.dtype
     if (mesh := sharding.active_mesh()) is not None:
-        heads = sharding.partition(mesh, key.shape, ("batch", None, "heads", None))
+        heads = sharding.partition(mesh, key.shape, ("batch", None, "attending", None))
         rows = jax.sharding.PartitionSpec(heads[0])
         kernel = jax.shard_map(
             kernel,
