@@ -51,7 +51,7 @@ def make_trainer(
 ) -> Trainer:
     return Trainer(
         task,
-        Blueprint(functools.partial(task.build, compute=compute)),
+        Blueprint(functools.partial(task.build_for_training, compute=compute)),
         config.train,
         config.optimizer,
         steps,
