@@ -21,7 +21,12 @@ def multi30k(bench: Bench, python: str, ours: bool) -> Figures:
     """As `shakespeare`. Both sides decode greedily, and none of the peer's validations count."""
     data = bench.data / "multi30k"
     if ours:
-        settings = {"train.epochs": 2, "model.dropout": 0, "train.eval_every": 1000}
+        settings = {
+            "train.epochs": 2,
+            "model.dropout": 0,
+            "train.eval_every": 1000,
+            "data.copying": 0,
+        }
         settings |= {"data.train": f"{data}/train.en,{data}/train.de", "decode.beams": 1}
         settings |= {f"data.{part}": f"{data}/val.en,{data}/val.de" for part in ("valid", "test")}
         figures = bench.training(python, "multi30k", settings)

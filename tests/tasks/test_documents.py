@@ -158,12 +158,12 @@ def test_training_pairs_get_placeholders_only_for_spans_on_both_sides():
 
 def test_a_made_up_pair_changes_a_word_together_with_its_translation():
     words = {
-        "cat": "katze",
-        "dog": "hund",
+        "kitten": "katze",
+        "puppy": "hund",
         "sees": "sieht",
-        "red": "rot",
-        "old": "alt",
-        "big": "gross",
+        "green": "gruen",
+        "older": "aelter",
+        "large": "gross",
     }
     sources = list(itertools.permutations(words, 3))
     random.Random(0).shuffle(sources)

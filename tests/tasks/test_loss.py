@@ -2,11 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
+import transformer_jax as tj
 from tests import tiny
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers.embedding import OutputLayer
 from transformer_jax.tasks.loss import cross_entropy, token_loss
+from transformer_jax.tasks.r_drop import r_drop_loss
 
 
 def test_the_objective_is_smoothed_and_the_reported_loss_is_not():
@@ -77,3 +80,27 @@ def test_the_sliced_loss_never_holds_all_logits():
     gradient = jax.jit(jax.grad(objective, (0, 1)), static_argnums=3)
     compiled = gradient.lower(tiny.normal(4, 512, 8), tiny.normal(5000, 8), None, 100_000).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * (4 * 512 * 5000) / 10
+
+
+def test_r_drop_adds_the_symmetric_divergence_of_two_passes():
+    logits, targets = (tiny.normal(2, 3, 5), tiny.normal(2, 3, 5, seed=1)), tiny.ids(2, 3) % 5
+    weights = np.array([[1, 1, 0], [1, 0, 0]], np.float32)
+    p, q = (scipy.special.softmax(x, axis=-1) for x in logits)
+    entropies = [-np.log(np.take_along_axis(x, targets[..., None], -1))[..., 0] for x in (p, q)]
+    divergence = (scipy.special.rel_entr(p, q) + scipy.special.rel_entr(q, p)).sum(axis=-1) / 2
+    loss = r_drop_loss(logits, targets, weights, 0.0, 3.0)
+    total = (weights * (entropies[0] + entropies[1]) / 2).sum()
+    assert (loss.total, loss.weight) == pytest.approx((total, 3), rel=1e-5)
+    assert loss.objective == pytest.approx(total + 3 * (weights * divergence).sum(), rel=1e-5)
+
+
+def test_r_drop_changes_training_and_not_validation(pairs_file):
+    settings = tiny.settings_for("translation") | {"data.train": pairs_file, "model.dropout": 0.3}
+    experiment = tj.prepare(
+        "translation", settings | {"model.r_drop": 1, "train.label_smoothing": 0}
+    )
+    model = tiny.model(tj.EncoderDecoder, experiment.tokenizer.size, layers=1, dropout=0.3)
+    batch, loss = next(experiment.batches()), jax.jit(experiment.loss)
+    training, validation = loss(model, batch, np.zeros(2, "uint32")), loss(model, batch)
+    assert training.objective > 1.01 * training.total
+    assert validation.objective == validation.total

@@ -84,15 +84,19 @@ def choose(
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
     is_muon = fixed.get("optimizer.name") == "muon"
+    rate = _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6)
+    muon_ratio = _rounded(2.5 / scale**0.5)
+    # Weight decay forgets at the matrices' rate. It should forget once a pass, within bounds.
+    decay = min(max(epochs, 1), 8) / (steps * rate * (muon_ratio if is_muon else 1))
     values = shape | {
         "model.dropout": round(min(0.09 * repetition, 0.35), 2),
         "train.epochs": _rounded(epochs) if math.isfinite(data.tokens) else None,
         "train.tokens": None if math.isfinite(data.tokens) else int(_rounded(tokens)),
         "train.batch_tokens": batch,
         "train.average": _rounded_decay(20 / steps) if repetition > 1 else 0.0,
-        "optimizer.learning_rate": _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6),
-        "optimizer.muon_ratio": _rounded(2.5 / scale**0.5),
-        "optimizer.weight_decay": round(max(min(0.06 * repetition, 0.3), 0.05 * (steps > 2000)), 2),
+        "optimizer.learning_rate": rate,
+        "optimizer.muon_ratio": muon_ratio,
+        "optimizer.weight_decay": _rounded(min(decay, 0.5)),
         "optimizer.warmup": int(min(max(_rounded(steps / 50), 50), 2000)),
     }
     return {key: values.get(key) for key in keys}

@@ -24,7 +24,7 @@ MOST_PAIRS = 20_000
 MOST_CHARACTERS = 400
 MIN_DICE, MIN_COUNT = 0.3, 2
 """Two words are aligned if each is the other's best match, by this much and this often."""
-KINDS = {"name": 0.45, "number": 0.25, "variable": 0.15, "tags": 0.15}
+KINDS = {"name": 0.5, "number": 0.25, "variable": 0.15, "tags": 0.1}
 WORD = regex.compile(rf"(?V1)({UNSPACED}+)|[[\p{{L}}\p{{M}}\u200c]--{UNSPACED}]+(?:['’-]\p{{L}}+)*")
 RARE_LETTERS = string.ascii_lowercase * 3 + "áàâäåãçčéèêëğíîïłñńóôöõøřşšúûüýžż"
 
@@ -143,7 +143,7 @@ def _varied(
 ) -> Record:
     """The pair with one to three of its links changed. Long words are likelier, as nouns are."""
     weights = [min(len(word.text), 5) ** 2 for word, _ in links]
-    chosen = sorted(set(rng.choices(links, weights, k=rng.choice((1, 1, 2, 2, 3)))))
+    chosen = sorted(set(rng.choices(links, weights, k=rng.choice((1, 1, 1, 2, 2, 3)))))
     first = rng.choice((0, rng.randrange(len(spans.PLACEHOLDERS))))
     placeholders = iter((spans.PLACEHOLDERS * 2)[first:])
     templates = []  # Each stands for a word, which goes where it has braces.
@@ -155,6 +155,8 @@ def _varied(
         else:
             new = _number(rng) if kind == "number" else next(placeholders)
             templates.append(new + " {}" * (rng.random() < 0.4))
+    if len(chosen) == 1 and "{" not in templates[0] and rng.random() < 0.7:
+        chosen = [_with_articles(pair, chosen[0])]
 
     def changed(side: int) -> str:
         text = pair[side]
@@ -166,9 +168,20 @@ def _varied(
     return changed(0), changed(1)
 
 
+def _with_articles(pair: Record, link: Link) -> Link:
+    """The link with the short word before it on both sides, if there is one: a name needs none."""
+    found = [
+        regex.search(rf"(?<!\S)\p{{L}}{{1,{longest}}} $", text[: word.start])
+        for text, word, longest in zip(pair, link, (3, 5), strict=True)
+    ]
+    if not (found[0] and found[1]):
+        return link
+    return link[0]._replace(start=found[0].start()), link[1]._replace(start=found[1].start())
+
+
 def _name(known: list[str], rng: random.Random) -> str:
     """Scraps of the source language's words, and now and then a letter that it seldom has."""
-    name, length = "", rng.randint(3, 9)
+    name, length = "", rng.randint(3, 11)
     while len(name) < length:
         word = rng.choice(known)
         start = rng.randrange(len(word)) if name else 0

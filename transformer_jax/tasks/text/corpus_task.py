@@ -26,7 +26,7 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.hardware import process
 from transformer_jax.layers.attention.multi_head import Vectors
-from transformer_jax.layers.dropout import Key
+from transformer_jax.layers.dropout import Key, fold
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder, LanguageModel, check_ids
@@ -41,6 +41,7 @@ from transformer_jax.tasks.base import (
     TrainingData,
 )
 from transformer_jax.tasks.loss import token_loss
+from transformer_jax.tasks.r_drop import r_drop_loss
 from transformer_jax.tasks.text.batching import Batching, with_fitted_context
 
 log = logging.getLogger(__name__)
@@ -167,12 +168,21 @@ class CorpusTask(Task[TextModel]):
     def batches(self, examples: Sequence[Record], size: BatchSize) -> Batches:
         return self.batching.evaluation(self.store(examples), size)
 
+    @property
+    def passes(self) -> int:
+        """How often a training step reads its batch."""
+        return 2 if self.setup.model.r_drop and self.setup.model.dropout else 1
+
     def loss(
         self, model: TextModel, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
     ) -> Loss:
         check_ids(batch["targets"], model.vocabulary)
         hidden = self.hidden(model, batch, dropout_key)
         targets, weights = batch["targets"], batch["weights"]
+        if self.passes == 2 and dropout_key is not None:
+            again = self.hidden(model, batch, fold(dropout_key, 2**20))
+            logits = model.output_layer(hidden).logits(), model.output_layer(again).logits()
+            return r_drop_loss(logits, targets, weights, label_smoothing, self.setup.model.r_drop)
         return token_loss(model.output_layer(hidden), targets, weights, label_smoothing)
 
     def assess(

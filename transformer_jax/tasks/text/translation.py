@@ -1,5 +1,6 @@
 """Translation: pairs of texts, an encoder-decoder, and BLEU."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -143,7 +144,8 @@ class Translation(CorpusTask[Seq2Seq]):
 
     def work(self, batch: Batch) -> Work:
         source, target = batch["source"].shape[1], batch["inputs"].shape[1]
-        return self.kind.work(self.setup.model, self.vocabulary, source, target)
+        work = self.kind.work(self.setup.model, self.vocabulary, source, target)
+        return dataclasses.replace(work, passes=work.passes * self.passes)
 
     @property
     def batching(self) -> Batching:
