@@ -73,6 +73,20 @@ def test_a_burst_of_short_prompts_does_not_keep_the_cache_size_of_a_long_one(mod
     assert engine._shape[:2] == (8, 16)
 
 
+def test_a_windows_ring_is_reused_only_as_far_back_as_it_still_reaches(monkeypatch):
+    for module in ("kv_cache", "mechanisms.window"):
+        monkeypatch.setattr(f"transformer_jax.layers.attention.{module}.SPARE_ENTRIES", 16)
+    model = tiny.model(layers=1, context=64, attention="window", window=5, tie_embeddings=False)
+    engine, text, read = engine_for(model), tiny.ids(50).tolist(), []
+    prefill = engine._prefill
+    engine._prefill = lambda unread: (read.append(sum(map(len, unread.values()))), prefill(unread))
+    for length in (50, 40, 30):  # Each goes back less than 16 tokens, but not both together.
+        engine.run([request := Request(text[:length], 3, GREEDY)])
+        logprobs = plain_loop(model, request.prompt, 3)[1]
+        np.testing.assert_allclose(request.outputs[0].logprobs, logprobs, atol=1e-4)
+    assert [count for count in read if count] == [49, 29]
+
+
 def test_many_lengths_share_few_slots_and_few_programs(model, few_rows):
     lengths = np.random.default_rng(0).permutation(56) + 1
     requests = [Request(tiny.ids(n, seed=n).tolist(), 1 + n % 7, GREEDY) for n in lengths]

@@ -13,7 +13,7 @@ from transformer_jax.utils.settings import flatten
 ADJUSTABLE = (
     *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
     *("context", "max_context", "train_length", "classifier_pooling"),
-    *("rotary_factor", "yarn_context"),
+    *("rotary_factor", "yarn_context", "balancing"),
 )
 """The model's settings that the user may still choose."""
 TRAIN_LENGTH = 1024

@@ -20,7 +20,8 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.hardware.compute import Compute, ComputeConfig, Precision
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.catalog import refuse_ignored
-from transformer_jax.sharding import MeshConfig, divisors
+from transformer_jax.models.splitting import check_splits
+from transformer_jax.sharding import RULES, MeshConfig
 from transformer_jax.tasks.base import Setup, find_task
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.optimizer import OptimizerConfig
@@ -32,9 +33,9 @@ from transformer_jax.utils.yaml_files import MOST_BYTES, read_yaml
 Overrides = Mapping[str, Any]
 Source = str | os.PathLike[str]
 
-SPLITS = ("data.train", "data.valid", "data.test")
+SPLITS = ("data.train", "data.valid", "data.test", "train.benchmarks")
 CORPORA = "data.corpora"
-MODELS = ("data.tokenizer", "model.pretrained")
+MODELS = ("data.tokenizer", "model.pretrained", "tuning.teacher")
 PATH_SETTINGS = (*SPLITS, *MODELS, "data.cache")
 ALTERNATIVES = sizing.LENGTH, sizing.BATCH
 """Of each group, setting one unsets the others."""
@@ -84,25 +85,14 @@ class Config(Setup):
         return self.compute.resolve(self.precision, self.model.widest, training=training)
 
     def check_mesh(self, devices: int, *, training: bool) -> None:
-        data, fsdp, tensor = self.mesh.shape(devices)
-        model, size = self.model, self.train.batch_size
-        heads = "model.kv_heads" if model.kv_heads else "model.heads"
-        for axis, parts, what, number in (
-            ("mesh.tensor", tensor, heads, model.num_kv_heads),
-            ("mesh.tensor", tensor, "model.feed_forward", model.feed_forward_width),
-            ("mesh.fsdp", fsdp, "model.width", model.width),
-        ):
-            if number % parts:
-                fitting = divisors(math.gcd(number, devices))
-                raise UserError(
-                    f"{axis}={parts} does not divide {what}={number}. "
-                    f"On {devices} devices {axis} can be {fitting}."
-                )
-        if training and size and size % (data * fsdp):
+        mesh, size = self.mesh.sizes(devices), self.train.batch_size
+        check_splits(self.model, find_task(self.task).body, mesh, training)
+        axes = [axis for axis in RULES["batch"] if axis != "expert" or mesh[axis] > 1]
+        if training and size and size % (parts := math.prod(mesh[axis] for axis in axes)):
+            named = ", ".join(f"mesh.{axis}={mesh[axis]}" for axis in axes)
             raise UserError(
-                f"The mesh splits a batch {data * fsdp} ways (mesh.data={data}, mesh.fsdp={fsdp}), "
-                f"which does not divide train.batch_size={size}. "
-                f"train.batch_size={size + -size % (data * fsdp)} would fit."
+                f"The mesh splits a batch {parts} ways ({named}), which does not divide "
+                f"train.batch_size={size}. train.batch_size={size + -size % parts} would fit."
             )
 
 

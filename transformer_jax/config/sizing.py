@@ -11,6 +11,7 @@ from transformer_jax.data.pipeline.survey import DataSize
 from transformer_jax.data.tokenizers import bpe
 from transformer_jax.hardware import devices
 from transformer_jax.hardware.devices import Device
+from transformer_jax.models.config import ModelConfig
 
 LENGTH = ("train.steps", "train.epochs", "train.tokens", "train.minutes")
 BATCH = ("train.batch_size", "train.batch_tokens")
@@ -29,6 +30,8 @@ READ = (
     "model.gated",
     "model.tie_embeddings",
     "mesh.tensor",
+    "model.experts",
+    "model.active_experts",
 )
 """The numbers and switches that the rules go by, where they are given."""
 WIDTHS = (*range(64, 256, 32), *range(256, 1024, 64), *range(1024, 8193, 256))
@@ -166,13 +169,15 @@ class _Run(NamedTuple):
         return bpe.usual_size(characters, self.data.alphabet)
 
     def parameters(self, shape: Mapping[str, Any]) -> int:
-        """Of the matrices, with a feed-forward layer of the usual width unless one is given."""
+        """Of the matrices that a token passes through, and of the tables of token vectors."""
         width, layers = shape["model.width"], shape["model.layers"]
         inner = self.fixed.get("model.feed_forward") or 4 * width
         attention, feed_forward = (
             4 * width**2,
             (3 if self.fixed.get("model.gated") else 2) * width * inner,
         )
+        if self.fixed.get("model.experts"):
+            feed_forward *= self.fixed.get("model.active_experts") or ModelConfig().active_experts
         decoder_layers = (shape["model.decoder_layers"] or layers) if self.has_encoder else 0
         vocabulary = self.fixed.get("model.vocabulary") or shape["data.vocabulary"]
         tables = 1 if self.fixed.get("model.tie_embeddings", True) else 2

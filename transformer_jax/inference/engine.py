@@ -39,6 +39,8 @@ class Engine:
         self._slots: list[Running | None] = []
         self._cached: list[list[int]] = []
         """The tokens in each slot's cache, which a request that begins with them need not read."""
+        self._shortest: list[int] = []
+        """The fewest of those tokens that a request can go on from."""
         self._shape: Shape | None = None
         self._state: State
         self._sources: Any = None
@@ -96,6 +98,7 @@ class Engine:
         spare, self._shape = shape.slots - len(kept), shape
         self._slots = [self._slots[i] for i in kept] + [None] * spare
         self._cached = [self._cached[i][: shape.size] for i in kept] + [[]] * spare
+        self._shortest = [self._shortest[i] for i in kept] + [0] * spare
 
     def _admit(self) -> None:
         assert self._shape is not None
@@ -113,6 +116,7 @@ class Engine:
                 free.remove(slot)
                 group[slot] = self._slots[slot] = running
                 self._cached[slot], unread[slot] = [], tokens[reused:]
+                self._shortest[slot] = self._shortest[slot] if reused else 0
                 cached.append(reused)
             if not group:
                 break
@@ -124,9 +128,10 @@ class Engine:
 
         def shared(slot: int) -> int:
             pairs = enumerate(zip(self._cached[slot], tokens, strict=False))
-            return next(
+            count = next(
                 (i for i, (a, b) in pairs if a != b), min(len(self._cached[slot]), len(tokens))
             )
+            return count if count >= self._shortest[slot] else 0
 
         slot = max((i for i in free if self._cached[i]), key=shared, default=free[0])
         return slot, shared(slot)
@@ -251,6 +256,9 @@ class Engine:
         reusable = self.method.beams == 1 and not self.model.has_encoder
         if running and reusable and self._state.cache.can_rewind:
             self._cached[slot] = running.tokens[running.unread : -1]
+            written = running.length - running.unread + (self.guesser.width if self.guesser else 0)
+            shortest = self._state.cache.shortest_prefix(written)
+            self._shortest[slot] = max(self._shortest[slot], shortest)
 
     def _stop(self, slots: list[int]) -> None:
         if slots:

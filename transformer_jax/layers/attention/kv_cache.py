@@ -135,9 +135,14 @@ class Cache:
 
     @property
     def can_rewind(self) -> bool:
-        """Whether lowering a length is enough to forget the tokens after it."""
-        keys = self.beams * self.ancestors.shape[2]
-        return all(isinstance(x, KeysValues) and x.keys.shape[3] == keys for x in self.layers)
+        """Whether lowering a length, down to `shortest_prefix`, forgets the tokens after it."""
+        return all(isinstance(layer, KeysValues) for layer in self.layers)
+
+    def shortest_prefix(self, written: int) -> int:
+        """How far back a slot can go from this many tokens. A window's ring has lost the rest."""
+        entries = min(x.keys.shape[3] for x in self.layers if isinstance(x, KeysValues))
+        has_wrapped = entries < self.beams * min(written, self.ancestors.shape[2])
+        return written - SPARE_ENTRIES if has_wrapped else 0
 
     def advance(self, tokens: int, counts: Int[Array, "slots"]) -> tuple[NewTokens, Self]:
         """Makes room for `counts` more positions in each slot, given `tokens` columns of ids."""
