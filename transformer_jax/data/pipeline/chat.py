@@ -18,6 +18,7 @@ from transformer_jax.data.io.files import digest
 from transformer_jax.data.pipeline.token_stream import Encoded, RecordEncoder, storage_type
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
+from transformer_jax.utils.sequences import shared_length
 
 Messages = Sequence[Mapping[str, str]]
 MARK = "\U0010fffd"
@@ -45,7 +46,7 @@ def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
 
 def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     """The ids of a conversation, up to where the assistant's next turn begins."""
-    return tokenizer.encode_marked(_render(tokenizer, _as_text(tokenizer, messages)))
+    return tokenizer.encode_marked(render(tokenizer, _as_text(tokenizer, messages)))
 
 
 def messages_of(record: Record) -> Messages:
@@ -60,7 +61,7 @@ class ConversationEncoder(RecordEncoder):
 
     @property
     def stamp(self) -> str:
-        return digest(super().stamp, _source(self.tokenizer), _token_names(self.tokenizer))
+        return digest(super().stamp, template_source(self.tokenizer), _token_names(self.tokenizer))
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
         fields = [part for r in records for part in encode_turns(self.tokenizer, messages_of(r))]
@@ -82,7 +83,7 @@ def encode_turns(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], l
         closing = _opening_special(tokenizer, text[stop:])
         stop = text.index(closing, stop) + len(closing)
         begin, end = (
-            first_token + _shared_length(part, ids[first_token:])
+            first_token + shared_length(part, ids[first_token:])
             for part in tokenizer.encode_marked_batch([text[offset:start], text[offset:stop]])
         )
         marks[begin:end] = [1] * (end - begin)
@@ -101,12 +102,12 @@ def end_of_turn(tokenizer: Tokenizer) -> int:
 
 def _assistant_spans(tokenizer: Tokenizer, messages: Messages) -> tuple[str, list[tuple[int, int]]]:
     """The rendered conversation, and where the text of each of the assistant's turns lies in it."""
-    text = _render(tokenizer, messages, add_generation_prompt=False)
+    text = render(tokenizer, messages, add_generation_prompt=False)
     mark = MARK
     while mark in text:
         mark += MARK
     hollow = [{**m, "content": f"<{mark}>"} if m["role"] == "assistant" else m for m in messages]
-    first, *gaps = _render(tokenizer, hollow, add_generation_prompt=False).split(f"<{mark}>")
+    first, *gaps = render(tokenizer, hollow, add_generation_prompt=False).split(f"<{mark}>")
     answers = [m["content"].strip() for m in messages if m["role"] == "assistant"]
     spans, start = [], len(first)
     for number, (answer, gap) in enumerate(zip(answers, gaps, strict=False), 1):
@@ -130,14 +131,9 @@ def _opening_special(tokenizer: Tokenizer, text: str) -> str:
     return max(filter(text.startswith, tokenizer.special), key=len, default="")
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
 def around_a_turn(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What goes before and after the text of a user's only turn."""
-    before, _, after = _render(tokenizer, [{"role": "user", "content": MARK}]).partition(MARK)
+    before, _, after = render(tokenizer, [{"role": "user", "content": MARK}]).partition(MARK)
     return tokenizer.encode_marked(before), tokenizer.encode_marked(after)
 
 
@@ -156,7 +152,7 @@ def _as_text(tokenizer: Tokenizer, messages: Messages) -> Messages:
     return [{**m, "role": harmless(m["role"]), "content": harmless(m["content"])} for m in messages]
 
 
-def _source(tokenizer: Tokenizer) -> str:
+def template_source(tokenizer: Tokenizer) -> str:
     source = tokenizer.settings.get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
@@ -169,9 +165,9 @@ def _token_names(tokenizer: Tokenizer) -> dict[str, Any]:
     return {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
 
 
-def _render(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool = True) -> str:
+def render(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool = True) -> str:
     try:
-        return _template(_source(tokenizer)).render(
+        return _template(template_source(tokenizer)).render(
             messages=messages,
             add_generation_prompt=add_generation_prompt,
             tools=None,
