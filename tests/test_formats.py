@@ -34,6 +34,7 @@ def test_a_saved_run_resumes_by_its_config(saved):
     assert tiny.latest_step(run) == step
 
 
+@pytest.mark.parametrize("saved", [1], indirect=True)  # Later checkpoints have a copy of them.
 def test_a_saved_run_without_the_digests_of_its_data_does_not_resume(saved):
     (saved / "run/run.json").unlink()
     with pytest.raises(tj.UserError, match=r"run\.json is missing"):

@@ -1,6 +1,7 @@
 """The calls that the commands are made of."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformer_jax.config.schema import Config, Overrides, Source, load_config
 from transformer_jax.errors import UserError
@@ -162,6 +163,21 @@ def evaluate(
     return load(model, overrides, distributed=distributed).evaluate()
 
 
-def export(model: Source, out: Source, overrides: Overrides | None = None) -> None:
-    """Writes a model into the new folder `out`, in the format that transformers loads."""
-    load(model, overrides).export(out)
+def export(
+    model: Source, out: Source, overrides: Overrides | None = None, *, adapter: bool = False
+) -> None:
+    """Writes a model into the new folder `out`, in the format that transformers loads.
+
+    With `adapter`, it writes a run's LoRA in PEFT's layout, and does not merge it.
+    """
+    load(model, overrides).export(out, adapter=adapter)
+
+
+def harness_model(model: Source | Sequence[Source], overrides: Overrides | None = None) -> Any:
+    """Loads a language model as a model of lm-eval. It needs the extra `harness`.
+
+    lm_eval.simple_evaluate(tj.harness_model("runs/lm"), tasks=["arc_easy"])
+    """
+    from transformer_jax.runs.harness import HarnessModel
+
+    return HarnessModel(load(model, overrides))

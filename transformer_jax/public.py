@@ -1,6 +1,15 @@
 """The public names, each also `transformer_jax.NAME`."""
 
-from transformer_jax.api import branch, evaluate, export, load, prepare, train, tune_process
+from transformer_jax.api import (
+    branch,
+    evaluate,
+    export,
+    harness_model,
+    load,
+    prepare,
+    train,
+    tune_process,
+)
 from transformer_jax.config.schema import Config, load_config
 from transformer_jax.data.formats.sources import read_all
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -51,6 +60,7 @@ Rngs = nnx.Rngs
 __all__ = [  # noqa: RUF022
     # Training and running
     "train", "branch", "evaluate", "load", "export", "plan", "compare", "tune_process",
+    "harness_model",
     "Run", "Predictor", "Chat", "AttentionMaps", "UserError",
     # A loop of your own
     "prepare", "Experiment", "Config", "load_config", "Tokenizer", "generate",

@@ -1,7 +1,12 @@
 import json
+import shutil
+
+import numpy as np
+import pytest
 
 import transformer_jax as tj
 from tests import tiny
+from tests.parity.compare import FIXTURES
 
 
 def turns(*texts):
@@ -46,3 +51,38 @@ def test_the_default_context_grows_to_hold_long_answers(tmp_path):
     experiment = tj.prepare("language-model", settings)
     trained = sum(batch["segments"].max(axis=1).sum() for batch in experiment.batches())
     assert (experiment.config.model.context, trained + len(experiment.data.valid)) == (256, 20)
+
+
+def test_a_published_model_without_a_template_gets_one_and_packs_its_conversations(tmp_path):
+    rows = [{"messages": turns("we", "go", "a", "cat")}, {"messages": turns("a", "mat")}] * 4
+    path = write(tmp_path / "a.jsonl", rows)
+    settings = {
+        "model.pretrained": FIXTURES / "llama-linear",
+        "data.train": path,
+        "data.valid": path,
+    }
+    shutil.copytree(settings["model.pretrained"], start := tmp_path / "start")
+    config = json.loads((start / "tokenizer_config.json").read_text()) | {"chat_template": None}
+    (start / "tokenizer_config.json").write_text(json.dumps(config))
+    experiment = tj.prepare("language-model", settings | {"model.pretrained": start})
+    batch, tokenizer = next(experiment.batches()), experiment.tokenizer
+    assert batch["segments"].max() > 1
+    assert np.sum(batch["targets"][batch["weights"] > 0] == tokenizer.end) == 4 * 3
+    assert "assistant" in tokenizer.settings["chat_template"]
+
+
+@pytest.mark.parametrize(
+    ("roles", "message"),
+    [
+        ("assistant user assistant", "turn 1: the role is assistant, where it is the user's"),
+        ("system user user assistant", "turn 3: the role is user, where it is the assistant's"),
+        ("user assistant system user assistant", "turn 3: the role is system"),
+    ],
+)
+def test_a_broken_order_of_roles_is_named_unless_any_is_allowed(roles, message, tmp_path):
+    broken = [{"role": role, "content": "a"} for role in roles.split()]
+    path = write(tmp_path / "a.jsonl", [{"messages": turns("b", "c")}, {"messages": broken}])
+    settings = {"data.train": path, "data.role_order": "any"}
+    assert tj.prepare("language-model", settings).config.task == "conversation"
+    with pytest.raises(tj.UserError, match=rf"a\.jsonl, line 2, {message}.*data\.role_order=any"):
+        tj.prepare("language-model", {"data.train": path})

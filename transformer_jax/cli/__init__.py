@@ -14,13 +14,14 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import transformer_jax as tj
 from transformer_jax.cli.examples import EXAMPLES, next_command
+from transformer_jax.cli.terminal import members, parse_settings, read_inputs, show, table
 from transformer_jax.config import presets as preset_files
 from transformer_jax.errors import UserError, printable
 
@@ -83,7 +84,7 @@ def train(
 ) -> None:
     """Train a model, or resume the run that is in RUN."""
     tj.tune_process()
-    _show_run(tj.train(config, out, _overrides(settings), distributed=distributed), out)
+    _show_run(tj.train(config, out, parse_settings(settings), distributed=distributed), out)
 
 
 @_command
@@ -98,7 +99,7 @@ def branch(
 ) -> None:
     """Go on from a checkpoint in a new run, and cool it down."""
     tj.tune_process()
-    overrides = _overrides(settings)
+    overrides = parse_settings(settings)
     _show_run(
         tj.branch(checkpoint, out, overrides, cooldown=cooldown, distributed=distributed), out
     )
@@ -113,8 +114,21 @@ def evaluate(
 ) -> None:
     """Score a model on data.test."""
     tj.tune_process()
-    scores = tj.evaluate(_members(model), _overrides(settings), distributed=distributed)
-    _print(json.dumps(scores) if as_json else _table(scores))
+    scores = tj.evaluate(members(model), parse_settings(settings), distributed=distributed)
+    show(json.dumps(scores) if as_json else table(scores))
+
+
+@_command
+def harness(
+    model: ModelNames,
+    words: Annotated[list[str], typer.Argument(metavar="[KEY=VALUE]... -- ARGUMENTS...")],
+) -> None:
+    """Run lm-eval on a language model. What follows -- goes to lm-eval."""
+    tj.tune_process()
+    from transformer_jax.runs.harness import run_command
+
+    settings = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    run_command(tj.load(members(model), parse_settings(settings)), words[len(settings) :])
 
 
 @_command
@@ -135,9 +149,9 @@ def predict(
 ) -> None:
     """Run a model on texts, on files, or on standard input."""
     tj.tune_process()
-    overrides = NEW_FILES | _overrides(settings) | ({"task": task} if task else {})
-    predictor, texts = tj.load(_members(model), overrides, distributed=distributed), text or []
-    lines = _inputs(predictor, files or [], stdin=not (text or files))
+    overrides = NEW_FILES | parse_settings(settings) | ({"task": task} if task else {})
+    predictor, texts = tj.load(members(model), overrides, distributed=distributed), text or []
+    lines = read_inputs(predictor, files or [], stdin=not (text or files))
 
     def render(prompt: str, result: dict[str, Any] | None) -> str:
         if as_json:
@@ -151,7 +165,7 @@ def predict(
         and (typed or len(texts) == 1)
     ):
         for prompt in itertools.chain(texts, filter(str.strip, lines)):
-            predictor.stream(prompt, lambda chunk: _print(chunk, end=""))
+            predictor.stream(prompt, lambda chunk: show(chunk, end=""))
             print()
         return
     if plot:
@@ -161,10 +175,10 @@ def predict(
     else:
         results, answers = iter(predictor.predict(texts)), predictor.predict_lines(lines)
     for prompt in texts:
-        _print(render(prompt, next(results)))
+        show(render(prompt, next(results)))
     escapes = LINE_BREAKS if predictor.task.one_line else {}
     for line, answer in answers:
-        _print(render(line, answer).translate(escapes))
+        show(render(line, answer).translate(escapes))
 
 
 @_command
@@ -182,14 +196,16 @@ def score(
 ) -> None:
     """Print the log-probability and the number of tokens of each line."""
     tj.tune_process()
-    predictor = tj.load(_members(model), NEW_FILES | _overrides(settings), distributed=distributed)
-    for _, found in predictor.score_lines(_inputs(predictor, files or [], stdin=not files)):
+    predictor = tj.load(
+        members(model), NEW_FILES | parse_settings(settings), distributed=distributed
+    )
+    for _, found in predictor.score_lines(read_inputs(predictor, files or [], stdin=not files)):
         result = found or {"logprob": None, "tokens": 0}
         if as_json:
-            _print(json.dumps(result, ensure_ascii=False))
+            show(json.dumps(result, ensure_ascii=False))
         else:
             logprob = -math.inf if result["logprob"] is None else result["logprob"]
-            _print(f"{logprob:.4f}\t{result['tokens']}")
+            show(f"{logprob:.4f}\t{result['tokens']}")
 
 
 @_command
@@ -200,16 +216,16 @@ def chat(
 ) -> None:
     """Talk with a model. Each line of standard input is a message."""
     tj.tune_process()
-    predictor = tj.load(_members(model), NEW_FILES | _overrides(settings))
+    predictor = tj.load(members(model), NEW_FILES | parse_settings(settings))
     conversation, escapes = predictor.chat(system), {} if sys.stdout.isatty() else LINE_BREAKS
     prompt = functools.partial(
         print, "> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True
     )
     prompt()
-    for line in _inputs(predictor, [], stdin=True):
+    for line in read_inputs(predictor, [], stdin=True):
         if line.strip():
-            conversation(line, lambda piece: _print(piece.translate(escapes), end=""))
-        _print("")
+            conversation(line, lambda piece: show(piece.translate(escapes), end=""))
+        show("")
         prompt()
 
 
@@ -224,7 +240,9 @@ def serve(
     tj.tune_process()
     from transformer_jax.serving import server
 
-    server.serve(tj.load(_members(model), NEW_FILES | _overrides(settings)), host=host, port=port)
+    server.serve(
+        tj.load(members(model), NEW_FILES | parse_settings(settings)), host=host, port=port
+    )
 
 
 @_command
@@ -246,9 +264,9 @@ def attention(
         raise UserError("Give the input with either --text or --input.")
     pictures.check_suffix(out, attention.SUFFIXES)
     tj.tune_process()
-    predictor = tj.load(model, NEW_FILES | _overrides(settings))
+    predictor = tj.load(model, NEW_FILES | parse_settings(settings))
     predictor.attention(predictor.input_at(file) if file else text).save(out, layer, head)
-    _print(out)
+    show(out)
 
 
 @_command
@@ -258,7 +276,7 @@ def report(
 ) -> None:
     """Compare runs: their curves, their scores, and the settings that differ."""
     tj.compare(runs, out)
-    _print(out)
+    show(out)
 
 
 @_command
@@ -266,20 +284,21 @@ def export(
     model: ModelName,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
     settings: Pairs = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Only the LoRA, for peft.")] = False,
 ) -> None:
     """Write a model as a folder that transformers loads."""
     tj.tune_process()
-    tj.export(model, out, _overrides(settings))
-    _print(out)
+    tj.export(model, out, parse_settings(settings), adapter=adapter)
+    show(out)
 
 
 @_command
 def prepare(config: ConfigName, settings: Pairs = None) -> None:
     """Tokenise the training data into data.cache, ahead of time."""
     _stay_on_cpu()
-    experiment = tj.prepare(config, _overrides(settings))
+    experiment = tj.prepare(config, parse_settings(settings))
     length = {} if experiment.config.train.minutes else {"steps": experiment.steps}
-    _print(_table({"steps a pass": experiment.data.batches.per_epoch, **length}))
+    show(table({"steps a pass": experiment.data.batches.per_epoch, **length}))
 
 
 @_command
@@ -299,14 +318,16 @@ def plan(
     _stay_on_cpu()
     from transformer_jax.runs import planning
 
-    result = planning.plan(config, _overrides(settings), device=device, devices=devices, hlo=hlo)
-    _print(json.dumps(result) if as_json else planning.describe(result))
+    result = planning.plan(
+        config, parse_settings(settings), device=device, devices=devices, hlo=hlo
+    )
+    show(json.dumps(result) if as_json else planning.describe(result))
 
 
 @_command
 def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the presets, or print one to edit."""
-    print(preset_files.text(name).rstrip() if name else _table(preset_files.summaries()))
+    print(preset_files.text(name).rstrip() if name else table(preset_files.summaries()))
 
 
 @_command
@@ -318,11 +339,11 @@ def demo(
 
     tj.tune_process()
     for paragraph in tour.run(out):
-        _print(paragraph, end="\n\n")
+        show(paragraph, end="\n\n")
 
 
 def _show_run(run: "tj.Run", out: str) -> None:
-    _print(_table({**run.scores, "report": run.report}))
+    show(table({**run.scores, "report": run.report}))
     logging.getLogger(__name__).info("Try it: transformer-jax %s", next_command(out))
 
 
@@ -331,48 +352,6 @@ def _stay_on_cpu() -> None:
 
     process.use_only_cpu()
     tj.tune_process()
-
-
-def _members(model: str) -> list[str]:
-    from transformer_jax.data.io.files import split_paths
-
-    return split_paths(model)
-
-
-def _overrides(pairs: list[str] | None) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
-    for pair in pairs or []:
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise UserError(f"{pair!r} is not a setting. Write KEY=VALUE, as in train.steps=100.")
-        overrides.pop(key, None)  # The order counts: the one given last decides.
-        overrides[key] = None if value in ("", "null") else value
-    return overrides
-
-
-def _inputs(predictor: "tj.Predictor", paths: list[str], stdin: bool) -> Iterable[str]:
-    from transformer_jax.data.io import files
-
-    if not stdin:
-        return itertools.chain(*map(predictor.task.inputs_at, paths))
-    encoding = predictor.config.data.encoding
-    return files.without_line_feeds(files.read_lines(sys.stdin.buffer, "Standard input", encoding))
-
-
-def _table(rows: Mapping[str, Any]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(
-        f"{name:{width}}  {round(value, 4) if isinstance(value, float) else value}"
-        for name, value in rows.items()
-    )
-
-
-def _print(text: str, end: str = "\n") -> None:
-    """A pipe or a file gets the exact text, and a terminal no control characters."""
-    from transformer_jax.hardware import process
-
-    if process.host()[0] == 0:
-        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -7,13 +7,13 @@ from transformer_jax.errors import UserError
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.tasks.base import find_task
 from transformer_jax.training.optimizer import OptimizerConfig
-from transformer_jax.training.origins import open_origin
+from transformer_jax.training.origins import SavedRun, open_origin
 from transformer_jax.utils.settings import flatten
 
 ADJUSTABLE = (
     *("pretrained", "lora_rank", "dropout", "attention_dropout", "image_size"),
     *("context", "max_context", "train_length", "classifier_pooling"),
-    *("rotary_factor", "yarn_context", "balancing"),
+    *("rotary_factor", "yarn_context", "balancing", "r_drop"),
 )
 """The model's settings that the user may still choose."""
 TRAIN_LENGTH = 1024
@@ -25,7 +25,8 @@ MAX_CONTEXT = 4096
 def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that replace a preset's, whose shape and rates are for training from scratch."""
     path, task = merged["model.pretrained"], find_task(merged.get("task", "translation")).name
-    sections = open_origin(path, task).settings(task)
+    origin = open_origin(path, task)
+    sections, has_reference = origin.settings(task), find_task(task).has_reference
     model = ModelConfig(**sections["model"])
     if by_user.get("data.tokenizer"):
         raise UserError(f"{path} brings its own tokenizer. Leave data.tokenizer out.")
@@ -46,18 +47,23 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
     elif _needs_shorter_rows(model, task):
         model = model.replace(train_length=model.train_length or TRAIN_LENGTH)
     # The usual 5e-5 at BERT's width. Wider layers need less, and LoRA ten times as much.
-    rate = float(f"{5e-5 * 768 / model.widest * (10 if lora else 1):.1g}")
-    optimizer = OptimizerConfig(learning_rate=rate, weight_decay=0.01)
+    rate = 5e-5 * 768 / model.widest * (10 if lora else 1)
+    if has_reference:  # DPO soon drifts from its reference, and dropout would blur the comparison.
+        rate, model = rate / (5 if lora else 25), model.replace(dropout=0.0, r_drop=0.0)
+    optimizer = OptimizerConfig(learning_rate=float(f"{rate:.1g}"), weight_decay=0.01)
     data = {"prefix": sections["data"].get("prefix", ""), "tokenizer": None}
-    if "optimizer" in sections and not lora and sections["task"] == task:
+    if isinstance(origin, SavedRun) and not (lora or origin.has_lora) and origin.task == task:
         optimizer = OptimizerConfig(**sections["optimizer"])  # A run of ours keeps its recipe.
     data["copying"] = sections["data"].get("copying", 0.0)
+    # Weights that are published in 16 bits lose nothing by being held in them.
+    frozen_precision = "auto" if origin.precision == "float32" else origin.precision
     return flatten(
         {
             "model": model.replace(pretrained=path, lora_rank=lora, size=None).model_dump(),
             "decode": sections["decode"],
             "data": data,
-            "train": {"epochs": 3, "average": 0},
+            "train": {"epochs": 1 if has_reference else 3, "average": 0},
+            "tuning": {"frozen_precision": frozen_precision} if lora or has_reference else {},
             "optimizer": optimizer.model_dump(),
         }
     )

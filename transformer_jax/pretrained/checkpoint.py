@@ -16,13 +16,14 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
 from transformer_jax.models.config import ModelConfig
-from transformer_jax.pretrained import generation, preprocessing, sentence_models, tensors
+from transformer_jax.pretrained import generation, peft, preprocessing, sentence_models, tensors
 from transformer_jax.pretrained.family import FAMILIES, LEAVES, MULTI_LABEL, Link
 from transformer_jax.utils.storage import Folder
 
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    peft.CONFIG,
     preprocessing.FILE,
     *tokenizer_files.NAMES,
     *sentence_models.NAMES,
@@ -31,15 +32,25 @@ WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors")
 
 
 class Checkpoint:
-    """A published model. Its weights are downloaded only after its config has been accepted."""
+    """A published model, or a PEFT adapter that is merged into one.
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._folder = Folder(hub.fetch(path, SMALL_FILES) if hub.is_name(path) else path)
+    Its weights are downloaded only after its config has been accepted.
+    """
+
+    def __init__(self, path: str, revision: str | None = None) -> None:
+        self.path = self._base_path = path
+        self._folder = self._own_folder = _small_files(path, revision)
+        self._adapter = self._json(peft.CONFIG) if self._folder.local else {}
+        if self._adapter:
+            peft.check_config(path, self._adapter)
+            self._base_path = self._adapter["base_model_name_or_path"]
+            if self._own_folder.has(f"{peft.BASE_FOLDER}/config.json"):
+                self._base_path = self._own_folder / peft.BASE_FOLDER
+            self._folder = _small_files(self._base_path, self._adapter.get("revision"))
         if not (self._folder.local and self._folder.has("config.json")):
             raise UserError(
-                f"{path} is no model: it has neither a run's config.yaml nor, on this machine, a "
-                "config.json. Check the path."
+                f"{self._base_path} is no model: it has neither a run's config.yaml nor, on this "
+                "machine, a config.json. Check the path."
             )
         self.config = self._json("config.json")
         if (kind := str(self.config.get("model_type"))) not in FAMILIES:
@@ -53,10 +64,24 @@ class Checkpoint:
         self._model |= self.family.more_settings(self._json)
 
     def _json(self, name: str) -> dict[str, Any]:
+        folder = self._folder_with(name)
         try:
-            return dict(self._folder.read_json(name, {}))
+            return dict(folder.read_json(name, {}))
         except (ValueError, TypeError) as error:
-            raise UserError(f"{self._folder / name} is not valid JSON: {error}") from None
+            raise UserError(f"{folder / name} is not valid JSON: {error}") from None
+
+    def _folder_with(self, name: str) -> Folder:
+        """An adapter's own files, such as its tokenizer, go over those of its base."""
+        return self._own_folder if self._own_folder.has(name) else self._folder
+
+    @property
+    def precision(self) -> str:
+        return self.tensors.precision
+
+    @property
+    def revision(self) -> str | None:
+        is_whole = hub.is_name(self.path) and not self._adapter
+        return Path(self._folder.path).name if is_whole else None
 
     def _default_task(self) -> str:
         """The task of the class that saved the checkpoint."""
@@ -114,7 +139,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         if not self.family.reads_text:
             return None
-        tokenizer = Tokenizer.load(self._folder.path).as_published()
+        tokenizer = Tokenizer.load(self._folder_with("tokenizer.json").path).as_published()
         if (start := self._generation.get("decoder_start_token_id")) is not None:
             tokenizer.start, tokenizer.settings["decoder_start_token"] = (
                 start,
@@ -141,9 +166,17 @@ class Checkpoint:
     def tensors(self) -> tensors.Tensors:
         folder = Path(self._folder.path)
         paths = tensors.files_in(folder)
-        if hub.is_name(self.path) and not (paths and all(map(Path.is_file, paths))):
-            hub.fetch(self.path, WEIGHT_FILES, revision=folder.name, bar=True)
-        return tensors.Tensors(folder, self.path, self.family.base)
+        if hub.is_name(self._base_path) and not (paths and all(map(Path.is_file, paths))):
+            hub.fetch(self._base_path, WEIGHT_FILES, revision=folder.name, bar=True)
+        if not self._adapter:
+            return tensors.Tensors(folder, self.path, self.family.base)
+        file = Path(self._own_folder / peft.WEIGHTS)
+        if hub.is_name(self.path) and not file.is_file():
+            hub.fetch(self.path, [peft.WEIGHTS], revision=file.parent.name, bar=True)
+        adapted = peft.AdaptedTensors(folder, self._base_path, self.family.base)
+        link = self._link("decoder.blocks.0.mixer.query.kernel")
+        adapted.add(file, self._adapter, self.family.base, bool(link and link.transposed))
+        return adapted
 
     def _tied(self) -> bool:
         """A checkpoint's own output layer wins over a config that says that it is tied."""
@@ -213,6 +246,10 @@ class Checkpoint:
                     f"{self.path} has a tensor, {name}, for which its config.json has no place. "
                     "Check that the config belongs to these weights."
                 )
+
+
+def _small_files(path: str, revision: str | None) -> Folder:
+    return Folder(hub.fetch(path, SMALL_FILES, revision) if hub.is_name(path) else path)
 
 
 def _to_devices(value: np.ndarray, shape: jax.ShapeDtypeStruct) -> jax.Array:

@@ -19,7 +19,7 @@ from transformer_jax.models.blueprint import Weights
 from transformer_jax.models.catalog import ModelClass
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.pretrained import generation, sentence_models, tensors, token_order
+from transformer_jax.pretrained import generation, peft, sentence_models, tensors, token_order
 from transformer_jax.pretrained.family import FAMILIES, MULTI_LABEL, Family, Json
 from transformer_jax.utils.storage import TEMPORARY, writing
 
@@ -79,8 +79,12 @@ def export(
     labels: Sequence[str],
     facts: Json,
     prefix: str = "",
+    adapter: peft.Adapter | None = None,
 ) -> None:
-    """Writes the folder `out`, which appears whole or not at all."""
+    """Writes the folder `out`, which appears whole or not at all.
+
+    With an `adapter`, the folder holds that, and `weights` are those of its base.
+    """
     dtype = next(x.dtype for x in weights.values() if x.ndim > 1)
     if tokenizer and family.padding_id is not None:
         tokenizer, weights, decode = token_order.with_padding_at(
@@ -126,16 +130,27 @@ def export(
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}{TEMPORARY}")
     with writing(str(out)):
         try:
-            for name, content in files.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                (partial / name).write_text(json.dumps(content, indent=1), "utf-8")
-            for name, stored in (tokenizer.published_files() if tokenizer else {}).items():
-                (partial / name).write_bytes(stored)
-            base = "" if family.is_headless(task) else family.base
-            tensors.write(partial, _their_tensors(family, model, weights, base, dtype))
+            if not (adapter and adapter.base):
+                whole = partial / peft.BASE_FOLDER if adapter else partial
+                _write_files(whole, files, tokenizer)
+                base = "" if family.is_headless(task) else family.base
+                tensors.write(whole, _their_tensors(family, model, weights, base, dtype))
+            if adapter:
+                del files["config.json"]
+                partial.mkdir(parents=True, exist_ok=True)
+                files[peft.CONFIG] = adapter.write(partial, out, family, model, task)
+                _write_files(partial, files, tokenizer)
             os.replace(partial, out)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_files(folder: Path, files: Json, tokenizer: Tokenizer | None) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=1), "utf-8")
+    for name, stored in (tokenizer.published_files() if tokenizer else {}).items():
+        (folder / name).write_bytes(stored)
 
 
 def _classifier_ids(tokenizer: Tokenizer, family: Family) -> dict[str, int | None]:

@@ -1,5 +1,6 @@
 """A config joined with its data: all that the trainer, or a user's own loop, needs."""
 
+import copy
 import functools
 import logging
 import os
@@ -22,8 +23,10 @@ from transformer_jax.hardware import devices
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
+from transformer_jax.runs import tuning
 from transformer_jax.runs.fitting import make_trainer
-from transformer_jax.tasks.base import Batch, Loss, TaskAssets, find_task
+from transformer_jax.tasks.base import REFERENCE, Batch, Loss, TaskAssets, find_task
+from transformer_jax.tasks.text.benchmarks import read_benchmarks
 from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.length import planned_steps
@@ -72,6 +75,9 @@ class Experiment:
             # A new run takes today's rules for data, whichever its starting model had.
             facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
             assets = TaskAssets(self._origin.tokenizer, facts)
+        self._teacher = tuning.open_teacher(config)
+        if self._teacher and not (assets or config.data.tokenizer):
+            config, assets = tuning.with_teachers_tokenizer(config, self._teacher)
         if config.provisional:
             config = _sized(config)
         prepare = find_task(config.task).prepare
@@ -80,20 +86,30 @@ class Experiment:
         self.config = config.replace(data=chosen.data, model=chosen.model, decode=chosen.decode)
         self.tokenizer = self.task.assets.tokenizer
         self.steps = planned_steps(config.train, self.task, self.data.batches)
+        self.benchmarks = read_benchmarks(self.task, config.train.benchmarks)
+        if self._teacher:
+            tuning.check_teacher(self.task, self._teacher)
+            self.task.teacher = self._teacher.task
+        self.frozen: tuning.FrozenWeights
 
     def trainer(self, mesh: Mesh) -> Trainer:
-        compute = self.config.how_to_compute(training=True)
-        return make_trainer(self.config, self.task, self.steps, mesh, compute)
+        """A loop of your own differentiates the whole model, so LoRA's base stays in float32."""
+        compute, task = self.config.how_to_compute(training=True), copy.copy(self.task)
+        task.setup = task.setup.replace(tuning=task.setup.tuning.replace(frozen_precision=None))
+        return make_trainer(self.config, task, self.steps, mesh, compute)
 
     def pretrained_weights(self, trainer: Trainer) -> Weights:
         """The weights of `model.pretrained`. LoRA, a missing head and new labels start afresh."""
-        if self._origin is None:
-            return {}
-        same_labels = self.task.has_labels_of(self._origin.facts)
+        same_labels = not self._origin or self.task.has_labels_of(self._origin.facts)
         roles, new = trainer.blueprint.roles, Role.LORA if same_labels else Role.LORA | Role.LABELS
         shapes = trainer.blueprint.sharded_shapes(trainer.mesh)
-        shapes = {name: shape for name, shape in shapes.items() if not roles[name] & new}
-        return dict(self._origin.weights(shapes, roles, new_head=True))
+        shapes = {
+            n: x for n, x in shapes.items() if not (roles[n] & new or n.startswith(REFERENCE))
+        }
+        self.frozen = tuning.FrozenWeights(trainer)
+        return self.frozen.start(
+            self._origin, self._teacher.origin if self._teacher else None, shapes
+        )
 
     def model(self, mesh: Mesh | None = None) -> Any:
         """The model that the trainer would start from: on one device, or sharded on a mesh."""
@@ -125,10 +141,12 @@ class Experiment:
 
         `load` builds the model from the config, so one with other weights or shapes is refused.
         """
-        folder, files, weights = RunFolder(out), self.task.files(self.data), weights_of(model)
+        folder, files = RunFolder(out), self.task.files(self.data)
+        weights = {n: x for n, x in weights_of(model).items() if not n.startswith(REFERENCE)}
         folder.check_path()
         self._check_shapes(weights)
-        settings = without_secrets(self.config.overridden({"train.average": 0}))
+        whole = {"train.average": 0, "tuning.frozen_precision": None}
+        settings = without_secrets(self.config.overridden(whole))
 
         def begin() -> None:
             if folder.facts:

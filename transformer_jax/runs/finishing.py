@@ -14,7 +14,7 @@ from transformer_jax.training import cluster
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.origins import SavedRun
 from transformer_jax.training.run_folder import OUTPUTS, REPORT, SCORES, RunFolder
-from transformer_jax.training.validation import Validator, thinned
+from transformer_jax.training.validation import Validator, loss_scores, thinned
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def finish(
     best, corpora = Predictor(merged, task, origin), validation_corpora(task, experiment.data)
     scored, losses = thinned(corpora, MAX_SCORED_EXAMPLES), progress.best_by_corpus
     if not losses or origin.loaded_step != progress.best_step:
-        losses = [x.loss_scores(*best.mean_loss(x.examples, x.task)) for x in corpora]
+        losses = [loss_scores(x, *best.loss_sums(x.examples, x.task)) for x in corpora]
     each = list(zip(corpora, scored, losses, strict=True))
     if not (assessed := validator.assessed(origin.loaded_step, scored)):
         counts = sum(map(len, scored)), sum(len(corpus.examples) for corpus in corpora)
@@ -51,6 +51,7 @@ def finish(
         rows = [rows[i] for i in sample_indices(len(rows))] if task.keeps_outputs else rows
         shown.append(rows + corpus.task.samples(best.model, best.mesh, examples))
     scores = {"step": origin.loaded_step, **combined_scores(corpora, own_scores)}
+    scores |= validator.benchmark_scores(best.model, MAX_SCORED_EXAMPLES)
 
     def write() -> None:
         tables = {"Samples": combined_samples(corpora, shown)}

@@ -15,6 +15,7 @@ from transformer_jax.errors import UserError
 from transformer_jax.models.catalog import refuse_ignored
 from transformer_jax.runs.ensembles import check_compatible
 from transformer_jax.tasks.base import HELD_OUT, Task, TaskAssets, find_task
+from transformer_jax.tasks.text.benchmarks import Benchmark, benchmark_for
 from transformer_jax.training.origins import Origin, SavedRun, open_origin
 from transformer_jax.utils.settings import flatten
 
@@ -22,7 +23,7 @@ ADJUSTABLE = (
     *("task", "decode.", "mesh.", "compute.", "precision"),
     *("model.context", "model.image_size", "model.pooling", "model.unit_embeddings"),
     *("data.test", "data.valid", "data.columns", "data.encoding", "data.bleu_tokenizer"),
-    "data.languages",
+    *("data.languages", "data.role_order", "tuning.beta"),
     *("data.prefix", "data.season", "data.cache", "data.pack", "train.batch_", "train.accumulate"),
 )
 """The settings that mean something for a model that is already trained."""
@@ -69,6 +70,8 @@ def _open(path: Source, overrides: Overrides) -> Opened:
     origin = open_origin(path, requested.get("task"))
     task = find_task(requested.get("task") or origin.task)
     stored = flatten(origin.settings(task.name)) | {"task": task.name}
+    if issubclass(task, Benchmark):  # Those were the columns of the training data.
+        stored["data.columns"] = None
     saved = Config().overridden(stored)
     config = saved.overridden(requested)
     before = saved.flat()
@@ -90,6 +93,10 @@ def _open(path: Source, overrides: Overrides) -> Opened:
         config = config.overridden({k: v for k, v in settings.items() if k not in requested})
     tokenizer = origin.tokenizer
     if requested.get("data.test"):  # The file is read as training would read it.
+        if "task" not in requested and task.body == "decoder":
+            benchmark = benchmark_for(config.data.test or "", config.data.replace(columns=None))
+            if benchmark and not requested.get("data.columns"):
+                return _open(path, {**requested, "task": benchmark.name})
         variant = task.variant(config.data.replace(train=config.data.test, corpora={}))
         if "task" not in requested and variant is not task and issubclass(variant, task):
             return _open(path, {**requested, "task": variant.name})

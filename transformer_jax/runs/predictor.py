@@ -2,14 +2,13 @@
 
 import functools
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from transformer_jax import sharding
 from transformer_jax.config.schema import Config, Overrides, Source
@@ -20,23 +19,22 @@ from transformer_jax.errors import UserError
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.layers.int8 import Int8Matrix
 from transformer_jax.models.blueprint import Blueprint, weights_of
-from transformer_jax.models.catalog import model_class
 from transformer_jax.models.ensemble import Ensemble
 from transformer_jax.models.text import Decodable
-from transformer_jax.pretrained import export
 from transformer_jax.report import pictures, plots
 from transformer_jax.report.attention import AttentionMaps
 from transformer_jax.runs import ensembles
 from transformer_jax.runs.chat import Chat, Message
-from transformer_jax.runs.opening import open_draft, open_members
+from transformer_jax.runs.exporting import export_model
+from transformer_jax.runs.opening import Opened, open_draft, open_members
 from transformer_jax.runs.sessions import KeptSession, iterate, outside_session
-from transformer_jax.tasks.base import Result, Scores, Task
+from transformer_jax.tasks.base import REFERENCE, Result, Scores, Task
 from transformer_jax.tasks.corpora import ScoredCorpus, combined_scores, corpora_to_evaluate
 from transformer_jax.tasks.text.generation import Write
 from transformer_jax.training import memory
 from transformer_jax.training.evaluation import Evaluator
 from transformer_jax.training.origins import Origin, SavedRun
-from transformer_jax.utils.storage import absolute
+from transformer_jax.training.validation import loss_scores
 
 LINES_AT_ONCE = 2048
 MAX_CHARACTERS = 10_000_000
@@ -226,40 +224,10 @@ class Predictor:
         if isinstance(self.model, Ensemble):
             raise UserError(f"An ensemble cannot {action}. Load one of its models.")
 
-    def export(self, out: str | os.PathLike[str]) -> None:
-        """Writes a new folder that transformers loads."""
+    def export(self, out: str | os.PathLike[str], *, adapter: bool = False) -> None:
+        """Writes a new folder that transformers loads, or with `adapter`, a run's LoRA for peft."""
         self._refuse_ensemble("be exported")
-        folder = Path(absolute(out))
-        if (
-            "://" in os.fspath(out)
-            or folder.is_file()
-            or (folder.is_dir() and any(folder.iterdir()))
-        ):
-            raise UserError(
-                f"{os.fspath(out)} is in use or not local. Export to a new local folder."
-            )
-        if self.config.precision == "int8":
-            raise UserError("An export holds the weights as they are. Leave precision=int8 out.")
-        name, tokenizer, decode = self.task.for_export()
-        model = self.config.model.replace(vocabulary=tokenizer and self.task.vocabulary)
-        # The matrices in memory may be rounded to the compute type, so they are read again.
-        is_run = isinstance(self.origin, SavedRun)
-        stored_type = "float32" if is_run else self.origin.settings(self.task.name)["precision"]
-        shapes = self._shapes(jnp.dtype(stored_type))
-        exact = dict(self.origin.weights(shapes, self._blueprint.roles, new_head=False))
-        family = export.find_family(model, name, model_class(self.task.body, model))
-        export.export(
-            folder,
-            family,
-            name,
-            model,
-            decode,
-            exact,
-            tokenizer,
-            self.task.labels,
-            self.task.facts,
-            self.config.data.prefix.strip(),
-        )
+        export_model(Opened(self.config, self.task, self.origin), self.mesh, out, adapter)
 
     def evaluate(self) -> Scores:
         """Scores `data.test`, or without one, a run's validation split."""
@@ -269,21 +237,41 @@ class Predictor:
 
     def _evaluate(self, corpus: ScoredCorpus) -> Scores:
         task, examples = corpus.task, corpus.examples
-        loss, weight = self.mean_loss(examples, task)
-        counts = {"examples": len(examples)} | ({task.weighs: round(weight)} if task.weighs else {})
-        scores = task.assess(self.model, self.mesh, examples, loss)[0]
-        return counts | corpus.loss_scores(loss, weight) | scores
+        scores: Scores = {"examples": len(examples)}
+        if task.has_loss:
+            total, weight, sums = self.loss_sums(examples, task)
+            scores |= {task.weighs: round(weight)} if task.weighs else {}
+            scores |= loss_scores(corpus, total, weight, sums)
+        return (
+            scores | task.assess(self.model, self.mesh, examples, scores.get("loss", math.nan))[0]
+        )
 
     def mean_loss(self, examples: Sequence[Any], task: Task | None = None) -> tuple[float, float]:
         """The mean loss, and the number of tokens or examples that it is over.
 
         In a mixture, `task` is that of the examples' corpus.
         """
+        total, weight, _ = self.loss_sums(examples, task)
+        return total / (weight or 1), weight
+
+    def loss_sums(
+        self, examples: Sequence[Any], task: Task | None = None
+    ) -> tuple[float, float, dict[str, float]]:
+        """As `mean_loss`: the summed loss, its weight, and the sums of the task's metrics."""
         batches = (task or self.task).batches(examples, self.config.train.batch)
+        if self.task.has_reference:
+            self._refuse_ensemble("be scored on preferences")
         if isinstance(self.model, Ensemble):
-            return ensembles.mean_loss(self.task, self.model, self.mesh, batches)
-        scorer = Evaluator(self.task, self._blueprint, self.mesh, self.config.train.microbatches)
-        return scorer(weights_of(self.model), batches)
+            loss, weight = ensembles.mean_loss(self.task, self.model, self.mesh, batches)
+            return loss * weight, weight, {}
+        blueprint, weights, run = self._blueprint, weights_of(self.model), self.origin
+        if self.task.has_reference and isinstance(run, SavedRun) and run.has_start:
+            compute = self.config.how_to_compute(training=False)
+            start = run.starting_weights(self._shapes(compute.dtype), blueprint.roles)
+            weights |= {REFERENCE + name: x for name, x in start}
+            blueprint = Blueprint(functools.partial(self.task.build_for_training, compute=compute))
+        scorer = Evaluator(self.task, blueprint, self.mesh, self.config.train.microbatches)
+        return scorer.sums(weights, batches)
 
 
 def _check_sizes(inputs: Mapping[int, Any]) -> None:

@@ -37,7 +37,7 @@ MAY_CHANGE = (
     *("mesh.", "compute.", "precision", "train.accumulate"),
     *("train.log_every", "train.eval_every", "train.checkpoint_", "train.keep_", "train.tracker"),
     *("train.profile_step", "train.peak_teraflops"),
-    *("decode.", "data.bleu_tokenizer", "data.max_skipped"),
+    *("decode.", "data.bleu_tokenizer", "data.max_skipped", "data.role_order"),
     *set(PATH_SETTINGS) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
 )
 DEVICE_CHOICES = (
@@ -139,6 +139,8 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
         if not (key in old and general_key(key).startswith(may_change))
         and not (key in PATH_SETTINGS and redact(str(value)) == old[key])
     ]
+    if bool(changes.get("tuning.teacher", saved.tuning.teacher)) != bool(saved.tuning.teacher):
+        refused = [*dict.fromkeys([*refused, "tuning.teacher"])]  # Only its place may change.
     if refused == ["task"] and _task_for_data(request, saved) == saved.task:
         refused, changes["task"] = [], saved.task
     if refused:
@@ -221,13 +223,14 @@ def _mesh(request: Request, saved: Config) -> dict[str, Any]:
     user_keys, devices = requested.keys() & request.user_keys, jax.device_count()
     if all(requested[key] == saved_mesh[key] for key in user_keys):
         with contextlib.suppress(UserError):
-            saved.mesh.shape(devices)
+            saved.mesh.sizes(devices)
             return saved_mesh
-    return (
-        requested
-        if user_keys
-        else requested | {"mesh.tensor": math.gcd(saved.mesh.tensor, devices)}
-    )
+    if user_keys:
+        return requested
+    for key in ("mesh.tensor", "mesh.context", "mesh.expert"):  # as much of each as still fits
+        requested[key] = math.gcd(saved_mesh[key], devices)
+        devices //= requested[key]
+    return requested
 
 
 def _is_same_machine(saved: Config, config: Config, facts: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from transformer_jax.config.schema import Config, Overrides
 from transformer_jax.errors import UserError, redact
 from transformer_jax.runs import comparison, finishing, fitting, resume
 from transformer_jax.runs.experiment import Experiment, without_secrets
+from transformer_jax.runs.tuning import FrozenWeights
 from transformer_jax.tasks.base import Scores, TaskAssets
 from transformer_jax.tasks.corpora import validation_corpora
 from transformer_jax.training import checkpoints, cluster, trackers, validation
@@ -104,12 +105,15 @@ def continued(
         trainer = _fitted_trainer(experiment, {}, additions)
     if latest := next(checkpoints.readable(folder), None):
         additions.check(latest.progress.additions, trainer.trained_shapes, folder.path)
+    experiment.frozen = FrozenWeights(trainer)
+    experiment.frozen.resume(folder)
     return experiment, trainer
 
 
 def _fitted_trainer(experiment: Experiment, choices: Overrides, additions: Additions) -> Trainer:
     config = experiment.config.overridden(choices) if choices else experiment.config
-    validation.check_select_by(validation_corpora(experiment.task, experiment.data), config.train)
+    corpora = validation_corpora(experiment.task, experiment.data)
+    validation.check_select_by(corpora, config.train, experiment.benchmarks)
     if config.train.minutes and additions.takes_steps:
         raise UserError(
             "Under train.minutes the steps are not known when the optimizer is made. Make it a "
@@ -132,7 +136,8 @@ def run(
     """Claims the folder and trains. `new_facts` are for a new run's `run.json`, or else None."""
     config, data, lease = experiment.config, experiment.data, Lease(folder)
     corpora = validation_corpora(experiment.task, data)
-    validator = validation.Validator(trainer, corpora, config.how_to_compute(training=False))
+    compute = config.how_to_compute(training=False)
+    validator = validation.Validator(trainer, corpora, compute, experiment.benchmarks)
     settings, additions = without_secrets(config), trainer.additions
     choices = {
         "train.accumulate": trainer.config.microbatches,
@@ -153,9 +158,11 @@ def run(
         cluster.on_first_host(claim)
         if not folder.has(CONFIG):
             raise UserError(f"This host cannot see {folder}. Choose a folder that all hosts share.")
+        if new_facts is not None:
+            experiment.frozen.save(folder)
         with _tracking(config.train, folder) as tracker:
             loop = Loop(trainer, data.batches, validator, folder, lease, callbacks, tracker)
-            progress = loop.run(start)
+            progress = loop.run(start, experiment.frozen.weights)
             if config.train.minutes:
                 cluster.on_first_host(lambda: folder.update_facts(steps=progress.steps))
             scores = finishing.finish(experiment, folder, progress, validator, choices)

@@ -6,11 +6,13 @@ from transformer_jax.tasks import forecasting, recommendation
 from transformer_jax.tasks.proteins import contacts, residue_tagging
 from transformer_jax.tasks.speech import speech_recognition
 from transformer_jax.tasks.text import (
+    benchmarks,
     classification,
     conversation,
     embedding,
     language_model,
     masked_lm,
+    preference,
     prompt_answer,
     question_answering,
     summarisation,

@@ -107,9 +107,10 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
 class Checkpoint:
     """One saved step. Reading raises `DamagedFileError` if it differs from what was saved."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int, name: str | None = None) -> None:
+        """`name` is its place in the run, if it holds frozen weights and no step."""
         folder.check_path()
-        self.folder, self.step, self.name = folder, step, f"{CHECKPOINTS}/{step}"
+        self.folder, self.step, self.name = folder, step, name or f"{CHECKPOINTS}/{step}"
         self.path: Any = (_LiteralPath if folder.local else epath.Path)(folder / self.name)
 
     def forget_listings(self) -> None:

@@ -76,12 +76,13 @@ class Loop:
         out_of_patience = 0 < self.config.patience <= self.progress.stale
         return out_of_patience or self.progress.step >= self.progress.steps
 
-    def run(self, start: Start) -> Progress:
-        """Trains to the end."""
-        began = time.monotonic()
+    def run(self, start: Start, frozen: Weights | None = None) -> Progress:
+        """Trains to the end. `frozen` has the weights that no checkpoint holds."""
+        began, saved = time.monotonic(), self.trainer.without_frozen(self.trainer.abstract_state)
         with _explaining_out_of_memory():
-            restored = checkpoints.restore_newest(self.folder, self.trainer.abstract_state)
-            self.state, self.progress = restored or self._first_state(start)
+            restored = checkpoints.restore_newest(self.folder, saved)
+            self.state, self.progress = restored or self._first_state(start, saved)
+            self.state = self.state._replace(weights={**(frozen or {}), **self.state.weights})
         progress = self.progress
         self.pacer = Pacer(self.config, progress, self.trainer.steps, began)
         if self.finished:
@@ -106,12 +107,12 @@ class Loop:
             log.info(message, self.config.select_by, progress.stale)
         return progress
 
-    def _first_state(self, start: Start) -> tuple[TrainState, Progress]:
+    def _first_state(self, start: Start, saved: TrainState) -> tuple[TrainState, Progress]:
         trainer = self.trainer
         if not isinstance(start, Checkpoint):
             additions = trainer.additions.record(trainer.trained_shapes, trainer.steps)
             return trainer.initial_state(start), Progress(additions=additions)
-        state = checkpoints.restore_state(start.folder, start.step, trainer.abstract_state)
+        state = checkpoints.restore_state(start.folder, start.step, saved)
         parent = start.progress
         return state, Progress(
             start.step, additions=parent.additions, callback_state=parent.callback_state
@@ -261,7 +262,7 @@ class Loop:
                 self.lease.check()
                 self.outputs[0].flush()
             self.progress.seconds = self.pacer.seconds
-            self.saver.save(self.state, self.progress)
+            self.saver.save(self.trainer.without_frozen(self.state), self.progress)
 
     def _profile(self, step: int) -> None:
         first = self.config.profile_step

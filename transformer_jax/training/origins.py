@@ -1,24 +1,27 @@
 """Where a trained model comes from: one of our runs, or a published checkpoint."""
 
 import functools
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import jax
+from jax.sharding import Mesh
 
 from transformer_jax import sharding
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.layers.linear import lora_names, merge_lora
 from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
+from transformer_jax.models.blueprint import Weights
 from transformer_jax.pretrained.checkpoint import Checkpoint
 from transformer_jax.tasks.base import FACTS, find_task
 from transformer_jax.training import checkpoints
+from transformer_jax.training.frozen import BASE, FrozenModel, NamedArrays, Shapes
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
 
-Shapes = Mapping[str, jax.ShapeDtypeStruct]
 THIS_MACHINE: dict[str, Any] = {"mesh": {}, "compute": {}}
 """Resets the sections that suited the machine that trained, and need not suit this one."""
 
@@ -35,12 +38,18 @@ class Origin(Protocol):
     @property
     def facts(self) -> dict[str, Any]: ...
 
+    @property
+    def precision(self) -> str:
+        """The type that holds its matrices exactly."""
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that has all of it, if it is a model on the hub."""
+
     def settings(self, task: str) -> dict[str, Any]:
         """The sections of a config for running the model on a task."""
 
-    def weights(
-        self, shapes: Shapes, roles: Roles, new_head: bool
-    ) -> Iterator[tuple[str, jax.Array]]:
+    def weights(self, shapes: Shapes, roles: Roles, new_head: bool) -> NamedArrays:
         """Yields each weight with the type and sharding of its shape.
 
         With `new_head`, the weights of a head that the model lacks are left out.
@@ -50,7 +59,7 @@ class Origin(Protocol):
 def open_origin(model: str | os.PathLike[str], task: str | None = None) -> Origin:
     """Opens a run or a published model, and refuses one that cannot do `task`."""
     path = os.fspath(model)
-    origin: Origin = open_run(path) or Checkpoint(path)
+    origin = open_revision(path, None)
     if not task:
         return origin
     requested, saved = find_task(task), find_task(origin.task)
@@ -60,6 +69,10 @@ def open_origin(model: str | os.PathLike[str], task: str | None = None) -> Origi
             f"another kind ({requested.body}). Choose another model or task."
         )
     return origin
+
+
+def open_revision(path: str, revision: str | None) -> Origin:
+    return open_run(path) or Checkpoint(path, revision)
 
 
 def open_run(path: str | os.PathLike[str]) -> "SavedRun | None":
@@ -74,6 +87,8 @@ def open_run(path: str | os.PathLike[str]) -> "SavedRun | None":
 
 class SavedRun:
     """A run's best weights, or those of a given step, with any LoRA merged in."""
+
+    precision, revision = "float32", None
 
     def __init__(self, folder: RunFolder, step: int | None = None) -> None:
         self.folder, self.step = folder, step
@@ -111,37 +126,90 @@ class SavedRun:
             model["backbone"] = body
         return self._settings | THIS_MACHINE | {"model": model}
 
-    def weights(
-        self, shapes: Shapes, roles: Roles, new_head: bool
-    ) -> Iterator[tuple[str, jax.Array]]:
-        read = functools.partial(self._restore, shapes=shapes, roles=roles, new_head=new_head)
+    def weights(self, shapes: Shapes, roles: Roles, new_head: bool) -> NamedArrays:
+        return self._weights(shapes, roles, new_head, merge=True)
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self._settings["model"].get("lora_rank"))
+
+    @property
+    def has_start(self) -> bool:
+        """Whether it can give the weights that it started from."""
+        return self.has_lora or self.base is not None
+
+    def starting_weights(self, shapes: Shapes, roles: Roles) -> NamedArrays:
+        """The base without its LoRA, or the reference of a run on preferences."""
+        if self.has_lora or self.base is None:
+            return self._weights(shapes, roles, new_head=False, merge=False)
+        return ((name, _fitted(x, shapes[name])) for name, x in self.base.read(shapes, roles))
+
+    def lora_factors(self, mesh: Mesh) -> Weights:
+        def read(checkpoint: checkpoints.Checkpoint) -> Weights:
+            stored = checkpoint.shapes(self._prefix)
+            factors = {n: _as_stored(shape, mesh) for n, shape in stored.items() if ".lora_" in n}
+            return checkpoint.restore(factors, self._prefix, list(stored))
+
+        return self._read(read)
+
+    @functools.cached_property
+    def base(self) -> FrozenModel | None:
+        """The model that it started from, if it keeps that apart from its checkpoints."""
+        is_apart = self._settings.get("tuning", {}).get("frozen_precision")
+        if not self.has_lora:
+            has_record = self.folder.has(f"{CHECKPOINTS}/{BASE}.json")
+            is_apart = find_task(self.task).has_reference and (is_apart or has_record)
+        if not (is_apart and (start := self._settings["model"].get("pretrained"))):
+            return None
+        return FrozenModel.of_run(self.folder, BASE, start, open_revision)
+
+    @property
+    def _prefix(self) -> str:
+        return "average." if self._settings["train"]["average"] > 0 else "weights."
+
+    def _read(self, read: Callable[[checkpoints.Checkpoint], Weights]) -> Weights:
         is_best = self.step is None
-        found = checkpoints.read_best(self.folder, read) if is_best else read(self.checkpoint())
-        for name in [name for name in shapes if name in found]:
-            x, shape, factors = found.pop(name), shapes[name], lora_names(name)
-            if Role.BLOCK_MATRIX in roles[name] and factors[0] in found:
-                x = merge_lora(x, *map(found.pop, factors))
-            if x.shape != shape.shape:  # A shorter model.context keeps the first positions.
-                x = x[: shape.shape[0]].astype(shape.dtype)
-            yield name, jax.device_put(x, shape.sharding)
+        return checkpoints.read_best(self.folder, read) if is_best else read(self.checkpoint())
+
+    def _weights(self, shapes: Shapes, roles: Roles, new_head: bool, merge: bool) -> NamedArrays:
+        base = self.base if self.has_lora else None
+        frozen = {name: x for name, x in shapes.items() if base and name in base.arrays}
+        found = self._read(lambda x: self._restore(x, shapes, roles, new_head, frozen.keys()))
+        own = ((name, found.pop(name)) for name in shapes if name in found)
+        for name, x in itertools.chain(own, base.read(frozen, roles) if base else ()):
+            if merge and Role.BLOCK_MATRIX in roles[name] and lora_names(name)[0] in found:
+                x = merge_lora(x.astype("float32"), *map(found.pop, lora_names(name)))
+            yield name, _fitted(x, shapes[name])
 
     def _restore(
-        self, checkpoint: checkpoints.Checkpoint, shapes: Shapes, roles: Roles, new_head: bool
-    ) -> dict[str, jax.Array]:
-        prefix = "average." if self._settings["train"]["average"] > 0 else "weights."
-        stored = checkpoint.shapes(prefix)
-        replicated = sharding.sharding(next(iter(shapes.values())).sharding.mesh)
+        self,
+        checkpoint: checkpoints.Checkpoint,
+        shapes: Shapes,
+        roles: Roles,
+        new_head: bool,
+        frozen: Collection[str],
+    ) -> Weights:
+        stored, mesh = checkpoint.shapes(self._prefix), next(iter(shapes.values())).sharding.mesh
         targets, as_stored = {}, []
         for name, shape in shapes.items():
             role = roles[name]
-            if name in stored or not (new_head and Role.HEAD in role):
+            if name in stored or not (name in frozen or (new_head and Role.HEAD in role)):
                 targets[name] = shape
             if Role.BLOCK_MATRIX in role:
                 as_stored += [factor for factor in lora_names(name) if factor in stored]
             if Role.POSITION_TABLE in role and stored.get(name, (0,))[0] > shape.shape[0]:
                 as_stored.append(name)
-        for name in as_stored:
-            targets[name] = jax.ShapeDtypeStruct(stored[name], "float32", sharding=replicated)
+        targets |= {name: _as_stored(stored[name], mesh) for name in as_stored}
         heads = [name for name in stored if name.startswith((HEAD_PREFIX, "output"))]
         self.loaded_step = checkpoint.step
-        return checkpoint.restore(targets, prefix, heads)
+        return checkpoint.restore(targets, self._prefix, heads)
+
+
+def _as_stored(shape: tuple[int, ...], mesh: Mesh) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, "float32", sharding=sharding.sharding(mesh))
+
+
+def _fitted(x: jax.Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
+    if x.shape != shape.shape:  # A shorter model.context keeps the first positions.
+        x = x[: shape.shape[0]]
+    return jax.device_put(x.astype(shape.dtype), shape.sharding)

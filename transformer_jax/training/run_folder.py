@@ -10,7 +10,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.utils.storage import DamagedFileError, Folder
 from transformer_jax.utils.yaml_files import read_yaml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""From version 2 on, checkpoints may leave frozen weights out. See `frozen.py`."""
 CONFIG, FACTS, CHECKPOINTS = "config.yaml", "run.json", "checkpoints"
 METRICS, EVENTS, REPORT, SCORES = "metrics.jsonl", "tensorboard", "report.html", "scores.json"
 OUTPUTS = "validation-outputs.jsonl"
@@ -32,12 +33,14 @@ class RunFolder(Folder):
         settings = read_yaml(self.read(CONFIG), self / CONFIG)
         if not isinstance(settings, dict) or "format_version" not in settings:
             return None
-        check_version(settings.pop("format_version"), self.path)
+        check_version(version := settings.pop("format_version"), self.path)
         if not {"task", "data", "model", "train", "optimizer"} <= settings.keys():
             raise DamagedFileError(f"{self / CONFIG} is cut short. Copy it again.")
         decode = settings.get("decode") or {}
         if "stop" not in decode and decode.get("seed") == 0:
             del decode["seed"]  # A config without `decode.stop` has 0 for no seed.
+        if version == 1:  # Its conversations were never checked.
+            settings["data"] = {"role_order": "any", **settings["data"]}
         return settings
 
     def check_path(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from etils import epy
 
 from transformer_jax.errors import UserError
+from transformer_jax.models.blueprint import Weights
 from transformer_jax.training import checkpoints, cluster
 from transformer_jax.training.checkpoints import Checkpoint, Progress
 from transformer_jax.training.run_folder import CHECKPOINTS, RunFolder
@@ -61,7 +62,7 @@ class Saver:
             self.hurry()
         with self._background:
             self._wait()
-        with self._reporting():
+        with _reporting(self._folder):
             self._checkpointer.close()
 
     def save(self, state: Any, progress: Progress) -> None:
@@ -69,18 +70,15 @@ class Saver:
         self._wait()
         began, arrays = time.monotonic(), checkpoints.by_name(state)
         checkpoint = Checkpoint(self._folder, progress.step)
-        record = checkpoints.make_record(progress, arrays, self._fingerprints)
-        items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(record)
-        )
-        with self._reporting():
+        items = _items(progress, arrays, self._fingerprints)
+        with _reporting(self._folder):
             checkpoint.forget_listings()
             self._checkpointer.save(checkpoint.path, args=items)
         paused = time.monotonic() - began
         billed = 0 if self._folder.local else sum(array.nbytes for array in arrays.values())
 
         def finish() -> None:
-            with self._reporting():
+            with _reporting(self._folder):
                 self._checkpointer.wait_until_finished()
             if cluster.is_first_host():
                 self._folder.note_checkpoint()
@@ -139,17 +137,32 @@ class Saver:
             for step in set(checkpoints.finished_steps(self._folder)) - kept:
                 self._folder.remove_tree(f"{CHECKPOINTS}/{step}")
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            # TensorStore reports a full disk as a ValueError, and a bucket has classes of its own.
-            if self._folder.local and not isinstance(error, OSError | ValueError):
-                raise
-            cause = str(error).split(" [")[0].rpartition('": ')[2]
-            advice = "Free some space there" if self._folder.local else "Check the bucket"
-            raise UserError(
-                f"Could not save a checkpoint in {self._folder}: {cause}. Earlier checkpoints are "
-                f"unharmed. {advice}, then run the same command to resume."
-            ) from error
+
+def save_once(checkpoint: Checkpoint, arrays: Weights) -> None:
+    """Writes arrays that belong to no step, waits, and reads them back."""
+    with _reporting(checkpoint.folder):
+        checkpoint.forget_listings()
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            checkpointer.save(checkpoint.path, args=_items(Progress(), arrays, None))
+    cluster.on_first_host(lambda: checkpoint.read_back(lambda: False))
+
+
+def _items(progress: Progress, arrays: Weights, fingerprints: Any) -> Any:
+    record = checkpoints.make_record(progress, arrays, fingerprints)
+    return ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(record))
+
+
+@contextlib.contextmanager
+def _reporting(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # TensorStore reports a full disk as a ValueError, and a bucket has classes of its own.
+        if folder.local and not isinstance(error, OSError | ValueError):
+            raise
+        cause = str(error).split(" [")[0].rpartition('": ')[2]
+        advice = "Free some space there" if folder.local else "Check the bucket"
+        raise UserError(
+            f"Could not save a checkpoint in {folder}: {cause}. Earlier checkpoints are "
+            f"unharmed. {advice}, then run the same command to resume."
+        ) from error

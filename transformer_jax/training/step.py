@@ -15,8 +15,13 @@ from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT, Compute
 from transformer_jax.layers import auxiliary
 from transformer_jax.layers.dropout import Key, fold
+from transformer_jax.layers.experts.balancing import ROUTING
+from transformer_jax.layers.frozen_int8 import FrozenInt8Matrix
+from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights
-from transformer_jax.tasks.base import Batch, Loss, Task
+from transformer_jax.tasks.base import REFERENCE, Batch, Loss, Task
+from transformer_jax.tasks.text.distillation import distillation_loss
+from transformer_jax.training import balancing
 from transformer_jax.training.additions import NO_ADDITIONS, Additions
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.optimizer import (
@@ -37,7 +42,8 @@ class TrainState(NamedTuple):
     step: Int[Array, ""]
     weights: Weights
     average: Weights | None
-    """The exponential moving average (EMA) of the weights, if `train.average` asks for one."""
+    """The exponential moving average (EMA) of the weights that a checkpoint holds, if
+    `train.average` asks for one."""
     optimizer: Any
     loss_scale: Float[Array, ""]
     calm_steps: Int[Array, ""]
@@ -46,7 +52,7 @@ class TrainState(NamedTuple):
     @property
     def eval_weights(self) -> Weights:
         """The weights that are validated and loaded: the EMA if there is one."""
-        return self.weights if self.average is None else self.average
+        return self.weights | (self.average or {})
 
 
 class StepMetrics(NamedTuple):
@@ -66,11 +72,22 @@ class StepMetrics(NamedTuple):
 
 
 def training_loss(
-    task: Task, model: nnx.Module, batch: Batch, dropout_key: Key, label_smoothing: float
+    task: Task,
+    model: nnx.Module,
+    batch: Batch,
+    dropout_key: Key,
+    label_smoothing: float,
+    counts: balancing.Counts | None = None,
 ) -> Loss:
-    """The task's loss, with any auxiliary losses of the blocks in its objective and its metrics."""
-    with auxiliary.collect() as added:
-        loss = task.loss(model, batch, dropout_key, label_smoothing)
+    """The task's loss, with any auxiliary losses of the blocks in its objective and its metrics.
+
+    For a microbatch of a mixture of experts, `counts` are the whole batch's.
+    """
+    has_experts = task.setup.model.experts > 0
+    loss_of = functools.partial(distillation_loss, task) if task.teacher else task.loss
+    with auxiliary.collect(balancing.real_rows(batch) if has_experts else None) as added:
+        loss = loss_of(model, batch, dropout_key, label_smoothing)
+    loss = balancing.balanced(loss, added.pop(ROUTING, None), task.setup.model.balancing, counts)
     objective = loss.objective + sum(added.values())
     return loss._replace(objective=objective, metrics={**loss.metrics, **added})
 
@@ -134,18 +151,58 @@ class Trainer:
         if self.additions.optimizer is not None:
             schedule = make_schedule(self.optimizer_config, length)
             return self.additions.make_optimizer(schedule, self.steps)
-        return make_optimizer(self.optimizer_config, length, self.compute, self.blueprint.roles)
+        roles, axes = self.blueprint.roles, self.blueprint.axes
+        return make_optimizer(self.optimizer_config, length, self.compute, roles, axes)
 
     @functools.cached_property
     def trained(self) -> list[str]:
         """The names of the weights that have gradients and optimizer state."""
-        frozen = self.config.frozen(list(self.blueprint.shapes))
+        frozen = self.config.frozen(list(self.blueprint.shapes)) | self.frozen
         trained = [name for name in self.blueprint.trainable if name not in frozen]
         if not trained:
             raise UserError(
                 f"train.freeze={self.config.freeze} leaves nothing to train. Narrow it."
             )
         return trained
+
+    @functools.cached_property
+    def frozen(self) -> set[str]:
+        """The names of the weights that stay another model's, and that no checkpoint holds."""
+        setup = self.task.setup
+        has_base = (
+            setup.model.pretrained and setup.model.lora_rank and setup.tuning.frozen_precision
+        )
+        return {
+            name
+            for name, role in self.blueprint.roles.items()
+            if name.startswith(REFERENCE) or (has_base and not role & (Role.LORA | Role.HEAD))
+        }
+
+    def held(self, name: str, weight: Any) -> Any:
+        """A frozen weight in the type that `tuning.frozen_precision` gives it."""
+        role, precision = self.blueprint.roles[name], self.task.setup.tuning.frozen_precision
+        if isinstance(weight, FrozenInt8Matrix):
+            return weight
+        if not role.is_quantised:
+            return weight.astype(jnp.float32)
+        in_block = Role.BLOCK_MATRIX in role
+        if precision == "int8":
+            if self.compute.scan:
+                raise UserError("compute.scan cannot stack tuning.frozen_precision=int8. Drop one.")
+            if in_block:
+                return FrozenInt8Matrix.rounded(weight, self.compute)
+            return weight.astype(jnp.bfloat16)
+        if precision in (None, "auto") or (self.task.teacher and name.startswith(REFERENCE)):
+            # Each product rounds a block's matrix to this type anyway.
+            return weight.astype(self.compute.dtype if in_block else jnp.float32)
+        return weight.astype(precision)
+
+    def without_frozen(self, state: TrainState) -> TrainState:
+        """What a checkpoint holds of a state."""
+        return state._replace(weights=self._unfrozen(state.weights))
+
+    def _unfrozen(self, weights: Weights) -> Weights:
+        return {name: x for name, x in weights.items() if name not in self.frozen}
 
     @property
     def trained_shapes(self) -> dict[str, Any]:
@@ -176,7 +233,8 @@ class Trainer:
         return TrainState(*jax.tree.map(lambda x: x.sharding, self.abstract_state))
 
     def _state_for(self, weights: Weights) -> TrainState:
-        ema = weights if self.config.average else None
+        weights = weights | {name: self.held(name, weights[name]) for name in sorted(self.frozen)}
+        ema = self._unfrozen(weights) if self.config.average else None
         zero = jnp.zeros((), jnp.int32)
         # The loss is a sum over tokens, so its gradients start out as large as float16 needs.
         optimizer = self.optimizer.init(self._trained(weights))
@@ -210,10 +268,11 @@ class Trainer:
         length = phases or self.steps
         key = fold(jnp.array([self.config.seed, 0], jnp.uint32), state.step)
         scale = state.loss_scale if self.scale_loss else 1.0
+        counts, smoothing = self._routing_counts(state, batch, key), self.config.label_smoothing
 
         def objective(weights: Weights, microbatch: Batch, key: Array) -> tuple[Array, Loss]:
             model = self.blueprint.merge(state.weights | weights)
-            loss = training_loss(self.task, model, microbatch, key, self.config.label_smoothing)
+            loss = training_loss(self.task, model, microbatch, key, smoothing, counts)
             loss = self.additions.added_to(loss, model, microbatch, key)
             return loss.objective * scale, loss
 
@@ -248,6 +307,17 @@ class Trainer:
         )
         return new._replace(step=state.step + 1), metrics
 
+    def _routing_counts(self, state: TrainState, batch: Batch, key: Array) -> Array | None:
+        """What each microbatch must know of the whole batch, to weigh its balancing loss."""
+        if self.config.microbatches == 1 or not self.task.setup.model.experts:
+            return None
+        model = self.blueprint.merge(state.weights)
+
+        def counts(microbatch: Batch, index: Array) -> Array:
+            return balancing.counts(self.task, model, microbatch, fold(key, index))
+
+        return jnp.asarray(over_microbatches(counts, batch, self.config.microbatches))
+
     def _update(
         self, state: TrainState, gradients: Weights, length: int | Phases, mean_loss: Array
     ) -> TrainState:
@@ -260,7 +330,7 @@ class Trainer:
         if ema is not None:
             # The decay starts low, so that the EMA soon forgets the random initial weights.
             decay = jnp.minimum(self.config.average, state.step / (state.step + 9))
-            ema = optax.incremental_update(weights, ema, 1 - decay)
+            ema = optax.incremental_update(self._unfrozen(weights), ema, 1 - decay)
         return state._replace(weights=weights, average=ema, optimizer=optimizer)
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from transformer_jax.errors import UserError, suggest
@@ -17,6 +18,7 @@ from transformer_jax.inference.fixed_shapes import FixedShapeSession
 from transformer_jax.models.blueprint import Blueprint, Weights
 from transformer_jax.tasks.base import Samples, Scores, Task
 from transformer_jax.tasks.corpora import ScoredCorpus, combined_scores
+from transformer_jax.tasks.text.benchmarks import benchmark_scores
 from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.evaluation import Evaluator
@@ -47,27 +49,43 @@ def _score_names(task: Task) -> tuple[str, ...]:
     return (*task.higher_is_better, *task.lower_is_better)
 
 
-def check_select_by(corpora: Sequence[ScoredCorpus], config: TrainConfig) -> None:
+def loss_scores(corpus: ScoredCorpus, total: float, weight: float, sums: Row) -> Scores:
+    """The scores that follow from the summed loss, and those of its metrics that are scores."""
+    metrics = {name: x for name, x in sums.items() if name in _score_names(corpus.task)}
+    return corpus.loss_scores(total / (weight or 1), weight) | task_columns(metrics, weight)
+
+
+def check_select_by(
+    corpora: Sequence[ScoredCorpus], config: TrainConfig, benchmarks: Sequence[ScoredCorpus] = ()
+) -> None:
     first, select_by = corpora[0], config.select_by
     names = [*first.loss_scores(0.0, 0.0), *_score_names(first.task)]
     names += [f"{name}/{corpus.name}" for name in names for corpus in corpora if corpora[1:]]
+    names += [f"{name}/{x.name}" for x in benchmarks for name in _score_names(x.task)]
     if select_by not in names:
         raise UserError(
             f"train.select_by={select_by} is no score of the task {first.task.name}. "
             f"{suggest(select_by, names)}"
         )
-    if not (select_by.startswith(FROM_THE_LOSS) or config.scored_examples):
+    is_of_benchmark = select_by.partition("/")[2] in (x.name for x in benchmarks)
+    if (is_of_benchmark or not select_by.startswith(FROM_THE_LOSS)) and not config.scored_examples:
         raise UserError(f"train.select_by={select_by} needs train.scored_examples above 0.")
 
 
 class Validator:
     """Validates the weights of a run. `compute` is how the finished model would predict."""
 
-    def __init__(self, trainer: Trainer, corpora: Sequence[ScoredCorpus], compute: Compute) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        corpora: Sequence[ScoredCorpus],
+        compute: Compute,
+        benchmarks: Sequence[ScoredCorpus] = (),
+    ) -> None:
         assert isinstance(trainer.mesh, Mesh)
         task, config = trainer.task, trainer.config
         self._task, self._config, self._mesh, self._compute = task, config, trainer.mesh, compute
-        self._corpora = corpora
+        self._corpora, self._benchmarks = corpora, benchmarks
         self._batches = [corpus.task.batches(corpus.examples, config.batch) for corpus in corpora]
         self._evaluator = Evaluator(task, trainer.blueprint, self._mesh, config.microbatches)
         self._scored = thinned(corpora, config.scored_examples if _score_names(task) else 0)
@@ -82,7 +100,7 @@ class Validator:
         self._losses, metrics = [], []
         for corpus, batches in zip(self._corpora, self._batches, strict=True):
             total, weight, sums = self._evaluator.sums(weights, batches)
-            self._losses.append(corpus.loss_scores(total / (weight or 1), weight))
+            self._losses.append(loss_scores(corpus, total, weight, sums))
             metrics.append(task_columns(sums, weight))
         if not all(math.isfinite(own["loss"]) for own in self._losses):
             return {VALID + "loss": math.nan}
@@ -92,9 +110,19 @@ class Validator:
             for name in filter(scores.__contains__, _score_names(self._task)):
                 own.setdefault(name, float(scores[name]))
         row = combined_scores(self._corpora, columns)
+        if self._benchmarks and self._config.scored_examples:
+            with _without_warnings_about_inputs():
+                row = row | self.benchmark_scores(
+                    self._model(weights), self._config.scored_examples
+                )
         if (select_by := self._config.select_by) not in row:
             raise UserError(f"The task gave no score {select_by}. Choose another train.select_by.")
         return {VALID + name: value for name, value in row.items() if math.isfinite(value)}
+
+    def benchmark_scores(self, model: Any, most: int) -> Scores:
+        """The scores of `train.benchmarks`, on at most so many rows of each."""
+        examples = [thinned([benchmark], most)[0] for benchmark in self._benchmarks]
+        return benchmark_scores(self._benchmarks, model, self._mesh, examples)
 
     def _assess(self, weights: Weights) -> Assessments:
         model, each = (
@@ -143,10 +171,12 @@ class Validator:
 
     def _model(self, weights: Weights) -> Any:
         """The model as it would be loaded, with its matrices in the compute type."""
-        roles, dtype = self._blueprint.roles, self._compute.dtype
-        return self._blueprint.merge(
-            {name: x.astype(dtype) if roles[name].is_matrix else x for name, x in weights.items()}
-        )
+        matrices = {
+            name: weights[name].astype(self._compute.dtype)
+            for name, role in self._blueprint.roles.items()
+            if role.is_matrix and isinstance(weights[name], jax.Array)  # The others are in 8 bits.
+        }
+        return self._blueprint.merge(weights | matrices)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ FIELD_NAMES = {
         "article document dialogue text",
         "target": "target tgt trg targets targettext output response completion answer summary "
         "highlights translation",
+        "prompt": "prompt instruction question query input",
         "messages": "messages conversations conversation",
         "label": "label goldlabel sentiment class category isduplicate score target intent topic "
         "emotion labels topics categories",

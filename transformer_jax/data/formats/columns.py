@@ -14,6 +14,7 @@ Fields = tuple[str, ...]
 PAIRS = ("source", "target")
 DOCUMENTS = ("text",)
 CONVERSATIONS = ("messages",)
+PREFERENCES = ("prompt", "chosen", "rejected")
 LABELLED = ("text", "label")
 LABELLED_PAIRS = ("sentence1", "sentence2", "label")
 QUESTIONS = ("question", "context", "answer")
@@ -27,6 +28,7 @@ SPARE_COLUMNS = {
     DOCUMENTS: {"title", "headline", "source", "path", "filepath"},
     CONVERSATIONS: {"system", "prompt", "source"},
     PAIRS: {"chosen", "rejected"},
+    PREFERENCES: {"system", "output", "response", "answer", "source"},
     QUESTIONS: {"title"},
     ("file", "text"): {"normalizedtext"},
 }
@@ -117,8 +119,11 @@ def choose(name: str, columns: list[Column], fields: Fields) -> Choice:
     """Chooses the columns for each field, by their names or else by their values."""
     header = [column.title or "" for column in columns]
     named = match_names(header, fields)
+    if fields == PREFERENCES and named[0] is None and named[1] is not None:
+        # Without a prompt, each answer must be a whole conversation.
+        named[0] = named[1] if columns[named[1]].content is Content.NESTED else None
     choice = _complete(named, columns, fields)
-    if fields == PAIRS and choice[0] and key(header[choice[0][0]]) in PROMPT_NAMES:
+    if fields in (PAIRS, PREFERENCES) and choice[0] and key(header[choice[0][0]]) in PROMPT_NAMES:
         parts = (n for part in PROMPT_PARTS for n, x in enumerate(header) if key(x) == part)
         choice[0] += [index for index in parts if index not in choice[1]]
     unused = _unused_text(columns, choice, fields)
@@ -194,6 +199,8 @@ def _doubt(
     """The reason why a choice cannot be trusted, or None if it can."""
     if missing := [field for field, indices in zip(fields, choice, strict=True) if not indices]:
         return f"no column is left for the {missing[0]}"
+    if fields == PREFERENCES and None in named:
+        return "the columns' names do not say"
     if unused:
         return f"the text in column {unused[0].name} would be left out"
     chosen = [columns[indices[0]] for indices in choice]

@@ -13,6 +13,7 @@ from transformer_jax.data.formats import columns, tables
 from transformer_jax.data.formats.column_names import key
 from transformer_jax.data.formats.columns import Choice, Fields
 from transformer_jax.data.formats.conversations import canonical_json
+from transformer_jax.data.formats.preferences import canonical_preference
 from transformer_jax.data.formats.tables import MISSING, Record, Table
 from transformer_jax.data.io.files import File
 from transformer_jax.errors import UserError
@@ -42,9 +43,13 @@ class RecordReader:
         fields: Fields,
         names: list[str] | None,
         usual_titles: Callable[[], list[str] | None] = lambda: None,
+        any_order: bool = False,
     ) -> None:
-        """`names` is `data.columns`. `usual_titles` gives the first file's chosen titles."""
-        self.fields, self.names = fields, names
+        """`names` is `data.columns`. `usual_titles` gives the first file's chosen titles.
+
+        With `any_order`, the roles of a conversation need not alternate.
+        """
+        self.fields, self.names, self._any_order = fields, names, any_order
         self._usual_titles = functools.cache(usual_titles)
         self._reported: set[str] = set()
 
@@ -111,9 +116,11 @@ class RecordReader:
     def _picker(self, table: Table, choice: Choice) -> Callable[[list[Any]], Any]:
         """A function from a row's cells to the texts of its record."""
         titles = table.header or []
+        system = [n for n, title in enumerate(titles) if key(title) == "system"]
         if self.fields == columns.CONVERSATIONS:
-            system = [n for n, title in enumerate(titles) if key(title) == "system"]
-            return functools.partial(_conversation, titles, choice[0][0], system)
+            return functools.partial(_conversation, titles, choice[0][0], system, self._any_order)
+        if self.fields == columns.PREFERENCES:
+            return functools.partial(_preference, titles, choice, system)
         if table.has_objects and self.fields in (columns.LABELLED, columns.LABELLED_PAIRS):
             return functools.partial(_labelled, titles, choice)
         if (
@@ -180,14 +187,32 @@ def _labelled(titles: list[str], choice: Choice, cells: list[Any]) -> list[str]:
     return [_field(cells, indices, titles) for indices in choice]
 
 
-def _conversation(titles: list[str], index: int, system: list[int], cells: list[Any]) -> list[str]:
+def _conversation(
+    titles: list[str], index: int, system: list[int], any_order: bool, cells: list[Any]
+) -> list[str]:
     if cells[index] is MISSING:
         raise _BadCell(f": there is no {titles[index]!r}. Give every row the same keys.")
+    opening = "".join(_text(cells, n, titles) for n in system)
     try:
-        text = canonical_json(cells[index], "", "".join(_text(cells, n, titles) for n in system))
+        text = canonical_json(cells[index], "", opening, any_order)
     except UserError as error:
         raise _BadCell(str(error)) from None
     return [_text([text], 0, titles[index:] or ["messages"])]
+
+
+def _preference(
+    titles: list[str], choice: Choice, system: list[int], cells: list[Any]
+) -> list[str]:
+    prompt, *answers = (
+        cells[at[0]] if isinstance(cells[at[0]], list | dict) else _field(cells, at, titles)
+        for at in choice
+    )
+    opening = "".join(_text(cells, n, titles) for n in system)
+    try:
+        texts = canonical_preference(prompt, answers, opening)
+    except UserError as error:
+        raise _BadCell(str(error)) from None
+    return [_text(texts, n, list(columns.PREFERENCES)) for n in range(len(texts))]
 
 
 def _too_few_cells(table: Table, number: int, cells: list[str], needed: int) -> UserError:

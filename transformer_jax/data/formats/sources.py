@@ -15,6 +15,7 @@ from transformer_jax.data.formats.column_names import match_names
 from transformer_jax.data.formats.columns import CONVERSATIONS as CONVERSATIONS
 from transformer_jax.data.formats.columns import DOCUMENTS as DOCUMENTS
 from transformer_jax.data.formats.columns import PAIRS as PAIRS
+from transformer_jax.data.formats.columns import PREFERENCES as PREFERENCES
 from transformer_jax.data.formats.columns import Fields, parse_columns
 from transformer_jax.data.formats.contents import Content
 from transformer_jax.data.formats.conversations import canonical_json
@@ -68,19 +69,22 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
     if fields == CONVERSATIONS and _mixes_in_pairs(spec, config):
         return list(map(_as_conversations, open_shards(spec, config, PAIRS)))
     names = parse_columns(config.columns, fields)
+    # A run's held-out file was checked, if at all, as a part of its training data.
+    any_order = config.role_order == "any" or spec not in (config.train, config.valid, config.test)
     if spec == "synthetic":
         read = functools.partial(synthetic.records, config.vocabulary, len(fields))
         return [Shard(files.digest(spec, config.vocabulary, fields), read, len(fields) == 1)]
     if spec.startswith("tfds:"):
         names, parts = tfds.parts(spec, names, fields)
-        reader = RecordReader(fields, names)
+        reader = RecordReader(fields, names, any_order=any_order)
         return [
             _table_shard(files.digest(VERSION, part_stamp), table, reader)
             for part_stamp, table in parts
         ]
 
     groups = _file_groups(spec, config, fields)
-    read_settings = VERSION, config.encoding, names, fields
+    read_settings: tuple[object, ...] = VERSION, config.encoding, names, fields
+    read_settings += (any_order,) if fields == CONVERSATIONS else ()
     if fields == PAIRS and _are_aligned(groups):
         return [
             Shard(
@@ -89,7 +93,7 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
             )
             for source, target in _side_by_side(spec, groups)
         ]
-    reader = _reader(groups[0][0], config, fields)
+    reader = _reader(groups[0][0], config, fields, any_order)
     # The first file decides the order of columns whose names do not.
     first = groups[0][0].stamp if len(fields) > 1 and not names else None
     return [
@@ -146,6 +150,11 @@ def locate(spec: str, opened: Iterable[Table], reader: RecordReader) -> list[Loc
 def first_columns(spec: str, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
     """The columns of the first file, from which a task infers the kind of its records."""
     return _columns_of(_first_file(spec, config), config, *kinds)
+
+
+def first_header(spec: str, config: DataConfig, *kinds: Fields) -> list[str]:
+    """The names of the first file's columns, or none if that is not a table."""
+    return [column.title or "" for column in _table_columns(spec, config, *kinds)]
 
 
 def _columns_of(file: File, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
@@ -256,14 +265,19 @@ def _first_file(spec: str, config: DataConfig) -> File:
 
 
 def _training_columns(config: DataConfig) -> list[columns.Column]:
-    """The columns of the first training file, or none if that is not a table."""
-    spec = config.train
+    return _table_columns(config.train, config, PAIRS, DOCUMENTS, CONVERSATIONS)
+
+
+def _table_columns(spec: str | None, config: DataConfig, *kinds: Fields) -> list[columns.Column]:
+    """The columns of the first file, or none if that is not a table."""
     if not (spec and splits.is_path(spec) and _is_table(file := _first_file(spec, config))):
         return []
-    return _columns_of(file, config, PAIRS, DOCUMENTS, CONVERSATIONS)
+    return _columns_of(file, config, *kinds)
 
 
-def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
+def _reader(
+    first: File, config: DataConfig, fields: Fields, any_order: bool = False
+) -> RecordReader:
     def usual_titles() -> list[str]:
         """The chosen titles of the first training file, or else of this split's first."""
         alone = RecordReader(fields, None)
@@ -278,7 +292,7 @@ def _reader(first: File, config: DataConfig, fields: Fields) -> RecordReader:
                     return found
         return []
 
-    return RecordReader(fields, parse_columns(config.columns, fields), usual_titles)
+    return RecordReader(fields, parse_columns(config.columns, fields), usual_titles, any_order)
 
 
 def _table_shard(stamp: str, table: Callable[[], Table], reader: RecordReader) -> Shard:
