@@ -17,6 +17,8 @@ class Routing(NamedTuple):
     """The balancing loss of the Switch Transformer. It is 1 a token where the loads are even."""
     loads: Float[Array, "*rows experts"]
     """The tokens that each expert got. A token that has k experts counts 1/k for each."""
+    tokens: Float[Array, "*rows"]
+    """The sum of the loads. It is counted apart, since that needs no pass through the model."""
 
     @classmethod
     def of(
@@ -32,17 +34,13 @@ class Routing(NamedTuple):
         """
         experts = probabilities.shape[-1]
         loads = jax.nn.one_hot(chosen, experts).sum(axis=(1, 2)) / chosen.shape[-1]
-        shares = loads / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
+        tokens = real.sum(axis=1, dtype=jnp.float32)
+        shares = loads / jnp.maximum(tokens[:, None], 1)
         summed = jnp.sum(probabilities, axis=1, where=real[..., None])
-        return cls(experts * jnp.sum(shares * summed, axis=-1), loads)
+        return cls(experts * jnp.sum(shares * summed, axis=-1), loads, tokens)
 
     def over_rows(self, real: Bool[Array, "rows"] | None) -> Self:
         """The sums over the real rows, or over all if the model has made other rows of them."""
         if real is None or real.shape != self.imbalance.shape:
             real = jnp.ones(self.imbalance.shape, bool)
-        return type(self)(self.imbalance.sum(where=real), self.loads.sum(0, where=real[:, None]))
-
-    @property
-    def tokens(self) -> Float[Array, ""]:
-        """Each token counts once for each layer."""
-        return self.loads.sum()
+        return type(self)(*(jnp.sum(x.T, axis=-1, where=real) for x in self))
