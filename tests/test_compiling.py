@@ -41,6 +41,22 @@ def test_eight_devices_gather_each_weight_in_16_bits_and_scatter_its_gradient_on
     assert 6 * plan["parameters"] <= plan["bytes_exchanged"] < 6.1 * plan["parameters"] + 8 * table
 
 
+def test_llama_1b_fits_eight_devices_with_rows_of_131072_tokens(tmp_path):
+    settings = {"model.context": 131_072, "mesh.context": 8, "train.batch_size": 1}
+    plan, hlo = compiled("llama-1b", settings | {"model.layers": 22}, tmp_path, 8)
+    assert plan["fits"] and plan["attention_kernel"] == "cudnn_packed"
+    assert "all-to-all" in hlo
+    assert not re.search(r"\[(1,)?131072,(2048|5632)\]", hlo)  # No device has a row's activations.
+
+
+def test_two_of_sixteen_experts_take_about_the_products_of_the_dense_model(tmp_path):
+    def seconds(settings):
+        plan = compiled("gpt2-124m", settings | {"data.vocabulary": 512}, tmp_path)[0]
+        return plan["kernels"]["products"]["seconds"]
+
+    assert seconds({"model.experts": 16, "model.feed_forward": 1536}) < 1.5 * seconds({})
+
+
 def test_memory_is_linear_in_the_context(tmp_path):
     def temporary(context):
         settings = {"model.context": context, "train.batch_size": 1, "data.vocabulary": 512}

@@ -47,6 +47,7 @@ def test_a_plan_shares_the_state_among_the_devices():
 @pytest.mark.parametrize("preset", ["translation", "language-model"])
 def test_flops_agree_with_the_compilers_count(preset):
     settings = {
+        "model.size": None,
         "model.width": 512,
         "model.layers": 1,
         "data.vocabulary": 1000,
@@ -72,12 +73,25 @@ def test_the_llama_7b_step_lowers_for_64_tpus_with_the_splash_kernel():
     assert all(f"splash_mha_{part}" in program for part in ("fwd", "dq", "dkv"))
 
 
+def test_a_split_length_lowers_for_tpus_with_the_splash_kernel():
+    settings = {"model.context": 4096, "mesh.context": 8, "train.batch_size": 1}
+    config = tj.load_config("llama-1b", settings | {"model.layers": 1})
+    *_, trainer, batch = planning.sketch(config, devices.by_name("v5p"), 8)
+    lower = jax.export.export(trainer.train_step, platforms=["tpu"])
+    program = lower(trainer.abstract_state, batch).mlir_module()
+    assert "splash_mha_fwd" in program
+    assert "tensor<1x4x4096x64xbf16>" in program  # An eighth of the heads, over the whole row.
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"mesh.fsdp": 3}, r"does not divide the 8 device.*can be 1, 2, 4, 8"),
         ({"mesh.data": 2, "mesh.fsdp": 2}, r"mesh.data=4 would fit"),
-        ({"mesh.tensor": 8}, r"does not divide model.heads=4.*can be 1, 2, 4\."),
+        (
+            {"mesh.tensor": 8, "model.heads": 4, "model.size": None, "model.width": 16},
+            r"does not divide model.heads=4.*can be 1, 2, 4\.",
+        ),
         ({"train.batch_size": 12}, r"train.batch_size=12.*train.batch_size=16 would fit"),
     ],
 )

@@ -64,10 +64,6 @@ class MeshConfig(Settings):
             f"device(s). {fix}"
         )
 
-    def shape(self, devices: int) -> tuple[int, int, int]:
-        sizes = self.sizes(devices)
-        return sizes["data"], sizes["fsdp"], sizes["tensor"]
-
 
 def divisors(number: int) -> str:
     """The divisors of a number, for a message."""

@@ -33,7 +33,7 @@ def with_transformers(job: Job) -> Iterator[tuple[str, Run]]:
 
     head, name = job["head"], job["model"]
     kind = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
-    model = kind.from_pretrained(name, dtype=torch.float32).eval()
+    model = kind.from_pretrained(name, dtype=getattr(torch, job["precision"])).eval()
     if head in ("ImageClassification", "SpeechSeq2Seq"):
         processor = transformers.AutoProcessor.from_pretrained(name)
     else:

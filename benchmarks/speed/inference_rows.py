@@ -69,6 +69,14 @@ def gpt2(bench: Bench, python: str, ours: bool, *, batch: int, precision: str) -
     return bench.inference(python, ours, job | {"decode": SIXTY_FOUR | plain})
 
 
+def granite(bench: Bench, python: str, ours: bool, *, precision: str) -> Figures:
+    """A mixture of experts, whose weights are published in bfloat16."""
+    job = {"model": "ibm-granite/granite-3.1-1b-a400m-instruct", "head": "CausalLM"}
+    job |= {"precision": precision, "texts": bench.lines("multi30k/val.en")[:1]}
+    plain = {"guess_ahead": False} if ours else {}
+    return bench.inference(python, ours, job | {"decode": SIXTY_FOUR | {"chat": False} | plain})
+
+
 def sampling(bench: Bench, python: str, ours: bool) -> Figures:
     job = {"texts": bench.lines("multi30k/val.en")[:8], "decode": SIXTY_FOUR | {"top_p": 0.9}}
     return bench.inference(python, ours, SMOL | job) | {"outputs": None}
@@ -152,6 +160,8 @@ ROWS = {
     "gpt2-16-float32": _row("GPT-2, batch 16, float32", HF, gpt2, batch=16, precision="float32"),
     "gpt2-1-int8": _row("GPT-2, batch 1, int8", CT2, gpt2, batch=1, precision="int8"),
     "gpt2-16-int8": _row("GPT-2, batch 16, int8", CT2, gpt2, batch=16, precision="int8"),
+    "granite-float32": _row("Granite-MoE, batch 1, float32", HF, granite, precision="float32"),
+    "granite-bfloat16": _row("Granite-MoE, batch 1, bfloat16", HF, granite, precision="bfloat16"),
     "sampling": _row("SmolLM2-135M, 8 prompts, top_p=0.9", HF, sampling),
     "chat": _row("A chat turn from the shell", HF, chat_turn, cold=False),
     "chat-cold": _row("The same with empty caches", HF, chat_turn, cold=True),

@@ -55,7 +55,8 @@ def outputs(place, texts, seconds=None, searches=()):
             prompts = tokenizer(
                 group, padding=True, return_tensors="pt", return_token_type_ids=False
             )
-            tokens = model.generate(**prompts, **options)
+            # An export's own max_new_tokens would win over a search's max_length.
+            tokens = model.generate(**prompts, **{"max_new_tokens": None, **options})
             start = 1 if model.config.is_encoder_decoder else prompts["input_ids"].shape[1]
             found |= {f"search{number}.{part + i}": row[start:] for i, row in enumerate(tokens)}
     return {name: x.numpy() for name, x in found.items()}

@@ -1,4 +1,4 @@
-"""Beside transformers itself: `make parity`. It downloads about 8 GB of models."""
+"""Beside transformers itself: `make parity`. It downloads about 11 GB of models."""
 
 import json
 
@@ -34,6 +34,7 @@ def assert_same(loaded, place, job):
         "answerdotai/ModernBERT-base",
         "openai-community/gpt2",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
         "google-t5/t5-small",
         "google/flan-t5-small",
         "facebook/bart-large-cnn",
@@ -71,6 +72,7 @@ def test_a_fixture_equals_its_export_in_transformers(name, tmp_path):
     [
         ("gpt2-124m", {"train.accumulate": 1}),
         ("llama-1b", {"model.kv_heads": 1, "model.feed_forward": 32}),
+        ("llama-1b", {"model.kv_heads": 1, "model.feed_forward": 8, "model.experts": 4}),
     ],
 )
 def test_a_run_from_scratch_equals_its_export_in_transformers(
@@ -81,6 +83,17 @@ def test_a_run_from_scratch_equals_its_export_in_transformers(
     )
     loaded.export(tmp_path / "out")
     assert_same(loaded, tmp_path / "out", {"texts": ["A dog sees", "Now"], "searches": SEARCHES})
+
+
+@pytest.mark.parametrize(("name", "rank"), [("granite-moe", 2), ("mixtral", 2), ("qwen3-moe", 0)])
+def test_a_fine_tuned_mixture_equals_its_export_in_transformers(name, rank, tmp_path):
+    (data := tmp_path / "text.txt").write_text("the cat sat on a mat and we go on " * 200)
+    settings = {"model.pretrained": FIXTURES / name, "model.lora_rank": rank, "data.train": data}
+    settings |= {"train.steps": 10, "train.log_every": 2, "optimizer.learning_rate": 0.02}
+    run = tj.train("language-model", tmp_path / "run", settings)
+    assert run.metrics[-1]["loss"] < run.metrics[0]["loss"] - 0.3
+    (loaded := tj.load(run, {"decode.temperature": 0})).export(tmp_path / "out")
+    assert_same(loaded, tmp_path / "out", compare.stored(name)[0] | {"searches": SEARCHES[:1]})
 
 
 def test_the_portable_translator_is_the_same_in_transformers_and_ctranslate2(pairs_file, tmp_path):

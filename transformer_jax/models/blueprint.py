@@ -1,7 +1,6 @@
 """A model's structure without its weights: what is needed to create, shard and run them."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,10 +77,6 @@ class Blueprint:
         if not any(Role.LORA in role for role in self.roles.values()):
             return list(self.roles)
         return [name for name, role in self.roles.items() if role & (Role.LORA | Role.HEAD)]
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(shape.shape) for shape in self.shapes.values())
 
     def initial(self, seed: int | Array) -> Weights:
         """Freshly initialised weights."""

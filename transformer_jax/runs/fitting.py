@@ -170,6 +170,14 @@ class Fitter:
 
         return on
 
+    @functools.cached_property
+    def _frozen_share(self) -> float:
+        """Of the weights' bytes."""
+        trainer = self._abstract_trainer
+        weights = trainer.abstract_state.weights
+        frozen = [weights[name] for name in trainer.frozen]
+        return memory.bytes_on_a_device(frozen) / memory.bytes_on_a_device(weights)
+
     def _mesh(self) -> MeshConfig:
         mesh = self.config.mesh
         if mesh.fsdp != "auto" or mesh.data or self.compute.backend == "cpu":
@@ -188,11 +196,13 @@ class Fitter:
         compute = dataclasses.replace(self.compute, remat=remat)
         # The matrices have a 16-bit copy, which stays gathered until the backward pass.
         gathered = 1 if compute.scan or remat is True else sharding.shards(mesh, "embed")
+        frozen = int(state.weights * self._frozen_share)  # These are held in their type already.
         copy = (
-            state.weights * gathered // 2
+            (state.weights - frozen) * gathered // 2
             if compute.dtype != np.float32
-            else state.weights * compute.scan
+            else (state.weights - frozen) * compute.scan
         )
+        copy += frozen * (gathered if gathered > 1 else compute.scan)
         needed = state._replace(
             gradients=state.gradients * (1 + compute.scan) + copy,
             activations=memory.of_activations(self.work, rows, compute, mesh),

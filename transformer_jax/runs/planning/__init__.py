@@ -18,7 +18,7 @@ from transformer_jax.hardware import devices as known
 from transformer_jax.hardware.devices import Device
 from transformer_jax.runs.fitting import Fit, Fitter
 from transformer_jax.runs.planning import h100, roofline
-from transformer_jax.tasks.base import Batch, find_task
+from transformer_jax.tasks.base import REFERENCE, Batch, find_task
 from transformer_jax.training import memory
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.evaluation import padded_rows
@@ -89,10 +89,10 @@ def plan(
     figures = _by_formula(step)
     if compilable and (fit.fits or hlo):
         figures |= _by_compiler(step, hlo)
-    seconds = figures["step_seconds"]
+    seconds, shapes = figures["step_seconds"], trainer.blueprint.sharded_shapes(trainer.mesh)
     steps = _steps(settings.train, tokens, seconds)
     return {
-        "parameters": trainer.blueprint.parameters,
+        "parameters": sum(x.size for name, x in shapes.items() if not name.startswith(REFERENCE)),
         "vocabulary": fitter.work.outputs,
         "device": target.name,
         "devices": count,
@@ -115,7 +115,7 @@ def plan(
                 "axes": [_axis_name(axis) for axis in x.sharding.spec],
                 "shard": list(x.sharding.shard_shape(x.shape)),
             }
-            for name, x in trainer.blueprint.sharded_shapes(trainer.mesh).items()
+            for name, x in shapes.items()
         },
     }
 
