@@ -27,6 +27,7 @@ TYPED = "we go"
 """What a command reads from standard input."""
 SCORE, PICTURE = r"(0\.\d{4}|1\.0000)", r".*/photos/{n}\.png"
 EVALUATIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (4, "accuracy"),
     "runs/birds": (4, "map"),
     "runs/calls": (4, "wer"),
     "runs/ende": (300, "bleu"),
@@ -34,6 +35,7 @@ EVALUATIONS = {
     "runs/many": (300, "bleu"),
     "runs/multi30k": (300, "bleu"),
     "runs/notes": (1, "perplexity"),
+    "runs/polite": (1, "accuracy"),
     "runs/sales": (2880 - 28 + 1, "mse"),
     "runs/shop": (30, "ndcg_10"),
     "runs/sst2": (300, "accuracy"),
@@ -191,6 +193,11 @@ def _attention(command, printed):
 def _export(command, printed):
     out = command.option("--out")
     assert printed == f"{out}\n"
+    if "--adapter" in command.words:
+        exported, original = (tj.load(x).score("we go") for x in (out, command.subject))
+        assert Path(out, "adapter_model.safetensors").is_file()
+        assert exported == pytest.approx(original, abs=1e-3)
+        return
     (exported,), (original,) = (tj.load(x).predict(["we go"]) for x in (out, command.subject))
     assert exported["label"] == original["label"]
     assert exported["score"] == pytest.approx(original["score"], abs=1e-5)

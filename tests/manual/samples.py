@@ -53,6 +53,17 @@ def texts():
     shutil.copy(ROOT / "examples/own_task.py", ".")
 
 
+def language_model_rows():
+    prompts = ["we go", "the cat", "a mat", "on a mat"]
+    for name, row in {
+        "arc_easy": lambda x: {"query": x, "choices": ["no", "a cat"], "gold": 1},
+        "lambada": lambda x: {"context": x, "continuation": "sat"},
+        "preferences": lambda x: {"prompt": x, "chosen": "a cat", "rejected": "no"},
+        "chats": lambda x: {"messages": [{"role": r, "content": x} for r in ("user", "assistant")]},
+    }.items():
+        write("".join(json.dumps(row(prompt)) + "\n" for prompt in prompts), f"{name}.jsonl")
+
+
 def pictures(rng):
     names = [
         "cat.png",
@@ -100,5 +111,6 @@ def tables(rng):
 def write_all():
     """Into the current folder."""
     texts()
+    language_model_rows()
     for kind in (pictures, recordings, proteins, tables):
         kind(np.random.default_rng(0))
