@@ -80,14 +80,14 @@ class HarnessModel(TemplateLM):
         return [(x.logprob, x.is_greedy) for x in found]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        texts = [(None, [], self.tok_encode(request.args[0])) for request in requests]
+        texts: list[Any] = [(None, [], self.tok_encode(request.args[0])) for request in requests]
         return [logprob for logprob, _ in self._loglikelihood_tokens(texts)]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         by_options = defaultdict(list)
         for index, request in enumerate(requests):
             by_options[json.dumps(request.args[1], sort_keys=True)].append(index)
-        texts = {}
+        texts: dict[int, str] = {}
         for indices in by_options.values():
             decode = self._decode(requests[indices[0]].args[1])
             contexts = [requests[index].args[0] for index in indices]

@@ -145,7 +145,7 @@ def benchmark_scores(
     corpora: Sequence[ScoredCorpus], model: LanguageModel, mesh: Mesh, examples: Sequence[Any]
 ) -> Scores:
     """The scores of each benchmark on its examples, as SCORE/NAME."""
-    scores = {}
+    scores: Scores = {}
     for (name, task, *_), own in zip(corpora, examples, strict=True):
         found = task.assess(model, mesh, own, math.nan)[0]
         scores |= {f"{x}/{name}": found[x] for x in (*task.higher_is_better, *task.lower_is_better)}

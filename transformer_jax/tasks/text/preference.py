@@ -49,7 +49,7 @@ class Preference(LanguageModelling):
     name = "preference"
     aliases = ("dpo",)
     fields = sources.PREFERENCES
-    weighs = None
+    weighs = None  # type: ignore[assignment]
     has_reference = True
     higher_is_better = ("accuracy", "logprob_accuracy", "margin")
 
