@@ -57,6 +57,12 @@ def test_two_of_sixteen_experts_take_about_the_products_of_the_dense_model(tmp_p
     assert seconds({"model.experts": 16, "model.feed_forward": 1536}) < 1.5 * seconds({})
 
 
+def test_no_device_gathers_the_experts_of_another(tmp_path):
+    settings = {"model.experts": 16, "mesh.expert": 4, "mesh.fsdp": 2, "optimizer.name": "muon"}
+    _, hlo = compiled("llama-1b", settings, tmp_path, 8)
+    assert "bf16[4,5632,2048]" in hlo and "[16,5632," not in hlo
+
+
 def test_memory_is_linear_in_the_context(tmp_path):
     def temporary(context):
         settings = {"model.context": context, "train.batch_size": 1, "data.vocabulary": 512}
@@ -65,15 +71,16 @@ def test_memory_is_linear_in_the_context(tmp_path):
     assert temporary(32_768) < 2.1 * temporary(16_384)
 
 
-def test_a_decoded_token_reads_each_weight_once_in_16_bits():
-    config = tj.load_config("llama-1b", {"model.layers": 2})
+@pytest.mark.parametrize("experts", [0, 16])
+def test_a_decoded_token_reads_each_of_its_weights_once_in_16_bits(experts):
+    config = tj.load_config("llama-1b", {"model.layers": 2, "model.experts": experts})
     compute = Compute(jnp.bfloat16, target=devices.by_name("h100"))
     model = jax.eval_shape(
         lambda: tj.LanguageModel(config.model, 32_000, compute=compute, rngs=tj.Rngs(0))
     )
     on_card = jax.sharding.SingleDeviceSharding(h100.devices(1)[0])
     model, cache = jax.tree.map(
-        lambda x: x.update(dtype=jnp.bfloat16 if x.ndim == 2 else x.dtype, sharding=on_card),
+        lambda x: x.update(dtype=jnp.bfloat16 if x.ndim > 1 else x.dtype, sharding=on_card),
         (model, jax.eval_shape(lambda: model.empty_cache(1, 1, 128))),
     )
 
@@ -82,7 +89,10 @@ def test_a_decoded_token_reads_each_weight_once_in_16_bits():
         return model.logits(hidden), cache
 
     found = roofline.kernels(h100.compile(jax.jit(token, donate_argnums=1), model, cache).text)
-    read = sum(x.size for x in jax.tree.leaves(model)) - 32_000 * 2048
+    read = (
+        sum(2 * x.size // experts if x.ndim == 3 else x.size for x in jax.tree.leaves(model))
+        - 32_000 * 2048
+    )
     assert sum(kernel.bytes for kernel in found) < 1.05 * 2 * read
 
 

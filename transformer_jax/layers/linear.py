@@ -180,7 +180,7 @@ class Linear(nnx.Module):
         self.bias = weight(jnp.zeros((*stack, outputs)), (*stack_axes, axes[1])) if bias else None
         self.lora_down: nnx.Param | None = nnx.data(None)
         self.lora_up: nnx.Param | None = nnx.data(None)
-        self.compute, self.to_residual = compute, to_residual
+        self.compute, self.to_residual, self.is_expert = compute, to_residual, experts > 0
 
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
         """W becomes W + LORA_SCALE up down, where the new term starts at zero."""
@@ -192,7 +192,13 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         compute = self.compute
         dtype = compute.residual_dtype if self.to_residual else compute.activation_dtype
-        y = project(x, self.kernel.get_value(), compute, dtype)
+        kernel = self.kernel.get_value()
+        is_one_row = x.shape[:-1] == (1,) and not isinstance(kernel, Int8Matrix)
+        if self.is_expert and is_one_row and compute.backend != "cpu":
+            # A product would first copy the chosen expert out of the stack. A sum reads it there.
+            y = jnp.sum(x.astype(jnp.float32) * kernel, axis=1)[None].astype(dtype)
+        else:
+            y = project(x, kernel, compute, dtype)
         if self.lora_down is not None and self.lora_up is not None:
             low_rank = project(x, self.lora_down[...], compute, dtype)
             y += project(LORA_SCALE * low_rank, self.lora_up[...], compute, dtype)

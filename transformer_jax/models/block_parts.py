@@ -65,8 +65,12 @@ def _feed_forward(config: ModelConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
         return own_parts.build(own, config, compute=compute, rngs=rngs)
     layer: Any = FeedForward
     if config.experts:
-        routing = {"active": config.active_experts, "normalise": config.normalises_gates}
-        layer = functools.partial(MixtureOfExperts, experts=config.experts, **routing)
+        layer = functools.partial(
+            MixtureOfExperts,
+            experts=config.experts,
+            active=config.active_experts,
+            normalise=config.normalises_gates,
+        )
     return layer(
         config.width,
         config.feed_forward_width,
