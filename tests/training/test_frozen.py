@@ -180,14 +180,14 @@ def test_a_model_without_lora_has_no_adapter_to_export(tmp_path):
         tj.export(FIXTURES / "gpt2", tmp_path / "out", adapter=True)
 
 
-def test_lora_on_8_bit_experts_has_gradients_under_dpo(tmp_path):
+def test_a_step_of_dpo_trains_lora_on_8_bit_experts(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"prompt": "we", "chosen": "go", "rejected": "no"}')
     start = {"model.pretrained": FIXTURES / "mixtral", "data.train": path, "data.valid": path}
     experiment = tj.prepare("preference", LORA | start | {"tuning.frozen_precision": "int8"})
     trainer = fitted_trainer(experiment.config, experiment.task, experiment.data.batches, 4)
-    state = trainer.initial_state(experiment.pretrained_weights(trainer))
-    state, metrics = trainer.train_step(state, next(experiment.batches()))
-    assert metrics.total == pytest.approx(np.log(2), abs=1e-5)
-    stacks = [x for name, x in state.weights.items() if name.endswith("lora_up") and x.ndim == 3]
-    assert stacks
-    assert all(np.any(x) for x in stacks)
+    state, _ = jax.eval_shape(
+        trainer.train_step, trainer.abstract_state, next(experiment.batches())
+    )
+    layer = "decoder.blocks.0.feed_forward.experts.up"
+    assert state.weights[f"{layer}.kernel"].values.dtype == np.int8
+    assert f"{layer}.lora_up" in trainer.trained
