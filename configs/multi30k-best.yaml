@@ -2,6 +2,7 @@
 extends: multi30k
 data:
   vocabulary: 5000
+  copying: 0
 model:
   layers: 4
   decoder_layers: 3
@@ -9,8 +10,10 @@ model:
   dropout: 0.25
 train:
   epochs: 20
+  batch_tokens: 2560
   average: 0.995
 optimizer:
   weight_decay: 0.1
 decode:
   beams: 5
+  early_stopping: never

@@ -13,8 +13,9 @@ model:
   heads: 4
   dropout: 0.05
 train:
-  epochs: 5
-  batch_tokens: 2560
+  epochs: 5.3
+  batch_tokens: 2048
 optimizer:
   learning_rate: 0.006
+  weight_decay: 0.15
   warmup: 50

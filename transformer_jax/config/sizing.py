@@ -20,7 +20,7 @@ CHOSEN = (
     *("model.kv_heads", "model.head_size", "model.feed_forward", "model.context", "model.dropout"),
     *LENGTH,
     *BATCH,
-    *("train.average", "optimizer.learning_rate", "optimizer.muon_ratio"),
+    *("model.r_drop", "train.average", "optimizer.learning_rate", "optimizer.muon_ratio"),
     *("optimizer.weight_decay", "optimizer.warmup"),
 )
 READ = (
@@ -36,6 +36,7 @@ READ = (
 """The numbers and switches that the rules go by, where they are given."""
 WIDTHS = (*range(64, 256, 32), *range(256, 1024, 64), *range(1024, 8193, 256))
 MOST_EPOCHS = 30
+R_DROP = 1.5
 PARAMETERS_A_DATA_TOKEN = 6
 """A model larger than this many times its data only learns the data by heart sooner."""
 SMALL_MODEL = 800_000
@@ -52,7 +53,7 @@ class Machine(NamedTuple):
 
 
 LAPTOP = Machine(2e11, 15, 1024)
-SMALL_CORPUS = DataSize(4e5, 4e6, 100)
+SMALL_CORPUS = DataSize(1e6, 8e6, 100)
 """Until the data is read, `auto` assumes this corpus on a laptop."""
 ENDLESS_CORPUS = DataSize(math.inf, 1e10, 100)
 
@@ -81,8 +82,12 @@ def choose(
     fixed = {key: value for key, value in settings.items() if key not in keys}
     run = _Run(fixed, data, machine, has_encoder)
     shape = run.best_shape()
-    tokens = run.tokens(run.parameters(shape))
-    batch = run.batch(tokens, shape)
+    parameters = run.parameters(shape)
+    r_drop = fixed.get("model.r_drop", R_DROP * run.has_time_to_spare(parameters))
+    tokens = run.tokens(parameters, passes=2 if r_drop else 1)
+    batch = run.batch(
+        min(tokens, 10 * data.tokens), shape
+    )  # Later passes bring little that is new.
     epochs, steps, scale = tokens / data.tokens, tokens / batch, min(128 / shape["model.width"], 2)
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
@@ -90,9 +95,10 @@ def choose(
     rate = _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6)
     muon_ratio = _rounded(2.5 / scale**0.5)
     # Weight decay forgets at the matrices' rate. It should forget once a pass, within bounds.
-    decay = min(max(epochs, 1), 8) / (steps * rate * (muon_ratio if is_muon else 1))
+    decay = min(max(epochs, 1), 12) / (steps * rate * (muon_ratio if is_muon else 1))
     values = shape | {
         "model.dropout": round(min(0.09 * repetition, 0.35), 2),
+        "model.r_drop": r_drop,
         "train.epochs": _rounded(epochs) if math.isfinite(data.tokens) else None,
         "train.tokens": None if math.isfinite(data.tokens) else int(_rounded(tokens)),
         "train.batch_tokens": batch,
@@ -184,17 +190,25 @@ class _Run(NamedTuple):
         blocks = (layers + decoder_layers) * (attention + feed_forward) + decoder_layers * attention
         return int(blocks + tables * width * (vocabulary or self._usual_vocabulary))
 
-    def _affordable_tokens(self, parameters: int) -> float:
+    def _affordable_tokens(self, parameters: int, passes: int = 1) -> float:
         """The given length in tokens, or what the machine does in its usual time."""
         steps, epochs, tokens, minutes = map(self.fixed.get, LENGTH)
         if steps:
             return float(steps * (self._given_batch(128) or 2 * self.machine.least_batch))
-        by_time = 60 * (minutes or self.machine.minutes) * self.machine.flops / (6 * parameters)
+        by_time = (
+            60 * (minutes or self.machine.minutes) * self.machine.flops / (6 * parameters * passes)
+        )
         return float(tokens or (epochs and epochs * self.data.tokens) or by_time)
 
-    def tokens(self, parameters: int) -> float:
+    def has_time_to_spare(self, parameters: int) -> bool:
+        """Whether a translator runs out of data long before it runs out of time."""
+        is_timed = not any(map(self.fixed.get, LENGTH[:3]))
+        epochs = self._affordable_tokens(parameters) / self.data.tokens
+        return self.has_encoder and is_timed and epochs > 1.5 * MOST_EPOCHS
+
+    def tokens(self, parameters: int, passes: int) -> float:
         """With no length given, `auto` reads all of the data, and no run reads it too often."""
-        tokens = self._affordable_tokens(parameters)
+        tokens = self._affordable_tokens(parameters, passes)
         if any(map(self.fixed.get, LENGTH)):
             return tokens
         is_auto = self.fixed["model.size"] == "auto"

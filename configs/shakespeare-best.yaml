@@ -1,0 +1,18 @@
+# Tiny Shakespeare by characters, for the lowest loss in three minutes. Raise train.minutes for more.
+extends: shakespeare
+precision: bfloat16
+model:
+  size: auto  # The dropout and the weight decay follow from the length of the run.
+  layers: 4
+  width: 160
+  heads: 5
+  context: 192
+train:
+  minutes: 2.85
+  batch_size: 12
+  average: 0.99
+  eval_every: 1000
+optimizer:
+  learning_rate: 0.005
+  muon_ratio: 3
+  warmup: 30
