@@ -1,6 +1,6 @@
 # Tiny Shakespeare by characters, for the lowest loss in three minutes. Raise train.minutes for more.
 extends: shakespeare
-precision: bfloat16
+precision: bfloat16  # On a CPU that lacks it, float32 is faster.
 model:
   size: auto  # The dropout and the weight decay follow from the length of the run.
   layers: 4

@@ -30,6 +30,7 @@ def logged(run):
     return np.array([[row[name] for name in names] for row in tiny.rows(run)])
 
 
+@pytest.mark.meshes
 def test_a_mesh_gives_one_devices_losses_and_loads_and_restores_on_one(tmp_path, documents_file):
     settings = {"data.train": str(documents_file), **SETTINGS}
     process = Fork("-c", ON_A_MESH, json.dumps([str(tmp_path / "mesh"), settings]), devices=8)
@@ -84,6 +85,7 @@ with jax.set_mesh(tj.make_mesh(tj.MeshConfig(context=4))):
 """
 
 
+@pytest.mark.meshes
 def test_fused_kernels_and_a_sliced_loss_on_a_split_length_give_one_devices_gradients():
     splash, cudnn = map(float, tiny.finish(Fork("-c", SPLIT_KERNELS, devices=8))[0].split())
     assert splash < 1e-4 and cudnn < 0.05  # The second rounds to bfloat16.
