@@ -205,10 +205,12 @@ def _export(command, printed):
 
 def _plan(command, printed):
     table = _table(printed)
-    mesh = re.match(r"(\d+) x .*data (\d+), fsdp (\d+), tensor (\d+)", table["devices"])
-    devices, *axes = map(int, mesh.groups())
-    assert devices == math.prod(axes) == int(command.option("--devices"))
-    assert axes[1] == int(command.settings.get("mesh.fsdp", axes[1]))
+    axes = {f"mesh.{axis}": int(n) for axis, n in re.findall(r"(\w+) (\d+)[,)]", table["devices"])}
+    devices = int(table["devices"].split()[0])
+    assert devices == math.prod(axes.values()) == int(command.option("--devices"))
+    assert all(
+        axes[key] == int(n) for key, n in command.settings.items() if key.startswith("mesh.")
+    )
     assert f"train.accumulate={command.settings.get('train.accumulate', '')}" in table["a step"]
     total, available = re.search(r"total ([\d.]+), of ([\d.]+)", table["GB a device"]).groups()
     assert 0 < float(total) < float(available)
