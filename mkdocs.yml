@@ -6,7 +6,15 @@ theme: {name: readthedocs, highlightjs: false}
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - README.md
-  - Text: [docs/translation.md, docs/language-modelling.md, docs/generating.md, docs/serving.md, docs/pretrained.md]
+  - Text:
+      - docs/translation.md
+      - docs/language-modelling.md
+      - docs/sizing.md
+      - docs/tuning.md
+      - docs/benchmarks.md
+      - docs/generating.md
+      - docs/serving.md
+      - docs/pretrained.md
   - Beyond text:
       - docs/pictures.md
       - docs/detection.md
@@ -15,6 +23,6 @@ nav:
       - docs/forecasting.md
       - docs/recommendation.md
   - Attention: [docs/attention.md, docs/experiments.md]
-  - Running: [docs/data.md, docs/tokens.md, docs/runs.md, docs/scaling.md, docs/clouds.md, docs/performance.md]
+  - Running: [docs/data.md, docs/tokens.md, docs/runs.md, docs/scaling.md, docs/experts.md, docs/clouds.md, docs/performance.md]
   - Reference: [docs/settings.md, docs/api.md, docs/limits.md, CHANGELOG.md]
   - Developing: [docs/extending.md, docs/architecture.md, CONTRIBUTING.md]

@@ -3,6 +3,7 @@ task: language-model
 data:
   vocabulary: 50257
 model:
+  size: auto  # for the learning rate
   layers: 12
   width: 768
   heads: 12
@@ -14,12 +15,13 @@ model:
   feed_forward_bias: true
   scale_embeddings: false
   zero_outputs: true
+  dropout: 0
 train:
   steps: 20000
   batch_size: 512
   patience: 0
+  average: 0
 optimizer:
-  learning_rate: 6.0e-4
   beta2: 0.95
   weight_decay: 0.1
   schedule: cosine

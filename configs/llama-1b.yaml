@@ -3,6 +3,7 @@ task: language-model
 data:
   vocabulary: 32000
 model:
+  size: auto  # for the learning rate
   layers: 22
   width: 2048
   heads: 32
@@ -14,12 +15,13 @@ model:
   tie_embeddings: false
   scale_embeddings: false
   zero_outputs: true
+  dropout: 0
 train:
   steps: 50000
   batch_size: 256
   patience: 0
+  average: 0
 optimizer:
-  learning_rate: 4.0e-4
   beta2: 0.95
   weight_decay: 0.1
   schedule: cosine

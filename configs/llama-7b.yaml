@@ -10,7 +10,5 @@ model:
 train:
   steps: 250000
   batch_size: 256
-optimizer:
-  learning_rate: 3.0e-4
 compute:
   scan: true

@@ -5,6 +5,7 @@ data:
   test: tfds:lm1b:test
   vocabulary: 32000
 model:
+  size: auto  # for the learning rate
   layers: 12
   width: 768
   heads: 12
@@ -12,13 +13,14 @@ model:
   qk_norm: true
   activation: squared_relu
   zero_outputs: true
+  dropout: 0
 train:
   steps: 50000
   batch_tokens: 65536
   patience: 0
+  average: 0
 optimizer:
   name: muon
-  learning_rate: 0.002
   weight_decay: 0.05
   warmup: 500
 compute:

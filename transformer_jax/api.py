@@ -24,10 +24,11 @@ def tune_process() -> None:
     """Sets up the whole process as the command line does. Call it before JAX computes anything.
 
     Progress messages go to standard error, compiled programs are cached on disk, and JAX may take
-    90% of a GPU's memory. Freed memory is kept for the next step, which makes a CPU faster. No
-    other call changes settings of the process.
+    90% of a GPU's memory. Freed memory is kept for the next step, which makes a CPU faster, and
+    Python looks for garbage less often. No other call changes settings of the process.
     """
     process.keep_memory()
+    process.collect_garbage_seldom()
     process.use_most_gpu_memory()
     process.keep_compilations()
     logs.show_messages()

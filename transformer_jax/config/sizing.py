@@ -204,7 +204,8 @@ class _Run(NamedTuple):
         """Whether a translator runs out of data long before it runs out of time."""
         is_timed = not any(map(self.fixed.get, LENGTH[:3]))
         epochs = self._affordable_tokens(parameters) / self.data.tokens
-        return self.has_encoder and is_timed and epochs > 1.5 * MOST_EPOCHS
+        has_teacher = self.fixed.get("tuning.teacher")
+        return self.has_encoder and is_timed and not has_teacher and epochs > 1.5 * MOST_EPOCHS
 
     def tokens(self, parameters: int, passes: int) -> float:
         """With no length given, `auto` reads all of the data, and no run reads it too often."""

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -162,7 +161,9 @@ class Sizer:
 
 
 def _covers(shape: Shape, needed: Shape) -> bool:
-    return all(map(operator.ge, shape, needed))
+    return (
+        shape.slots >= needed.slots and shape.size >= needed.size and shape.source >= needed.source
+    )
 
 
 def _expected_length(running: Running, usual_output: int) -> int:

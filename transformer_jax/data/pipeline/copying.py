@@ -81,7 +81,7 @@ def _words(text: str, tokenizer: Tokenizer) -> list[Word]:
     words = []
     for match in WORD.finditer(text):
         if not match[1]:
-            words.append(Word(*match.span(), match[0].lower()))
+            words.append(Word(match.start(), match.end(), match[0].lower()))
             continue
         end = match.start()
         for piece in tokenizer.pieces(tokenizer.encode(match[0])):

@@ -120,7 +120,7 @@ def measure(
 ) -> DataSize:
     """Estimates the size of the training data from its survey and its first records."""
     steps = _Steps(_cache(config), host, tuple(fields), holdout.VERSION, translations)
-    tokens, characters, alphabet = 0.0, 0, set()
+    tokens, characters, alphabet = 0.0, 0, set[str]()
     for corpus in (corpus for corpus in mixture.corpora_of(config) if corpus.train):
         with corpus.naming_errors():
             shards = steps.shards(corpus)

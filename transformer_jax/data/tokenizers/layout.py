@@ -27,7 +27,8 @@ class Piece(NamedTuple):
 
 def pieces(text: str, language: str) -> tuple[list[Piece], str]:
     """The sentences of a text whose spans are marked, and what follows the last."""
-    found, kept = [], []
+    found = []
+    kept: list[str] = []
     for part, is_sentence in _parts(text, language):
         if is_sentence and any(map(str.isalpha, part)):
             found.append(Piece("".join(kept), part))

@@ -1,6 +1,7 @@
 """The base of the tasks that predict tokens, from a corpus that may be larger than memory."""
 
 import abc
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from transformer_jax.errors import UserError
 from transformer_jax.hardware import process
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, fold
+from transformer_jax.models.cost import Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder, LanguageModel, check_ids
@@ -169,9 +171,12 @@ class CorpusTask(Task[TextModel]):
         return self.batching.evaluation(self.store(examples), size)
 
     @property
-    def passes(self) -> int:
-        """How often a training step reads its batch."""
-        return 2 if self.setup.model.r_drop and self.setup.model.dropout else 1
+    def has_r_drop(self) -> bool:
+        return bool(self.setup.model.r_drop and self.setup.model.dropout)
+
+    def with_r_drop(self, work: Work) -> Work:
+        """A step's work, given that of reading its batch once."""
+        return dataclasses.replace(work, passes=work.passes * 2) if self.has_r_drop else work
 
     def loss(
         self, model: TextModel, batch: Batch, dropout_key: Key = None, label_smoothing: float = 0.0
@@ -179,7 +184,7 @@ class CorpusTask(Task[TextModel]):
         check_ids(batch["targets"], model.vocabulary)
         hidden = self.hidden(model, batch, dropout_key)
         targets, weights = batch["targets"], batch["weights"]
-        if self.passes == 2 and dropout_key is not None:
+        if self.has_r_drop and dropout_key is not None:
             again = self.hidden(model, batch, fold(dropout_key, 2**20))
             logits = model.output_layer(hidden).logits(), model.output_layer(again).logits()
             return r_drop_loss(logits, targets, weights, label_smoothing, self.setup.model.r_drop)

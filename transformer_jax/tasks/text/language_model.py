@@ -125,7 +125,8 @@ class LanguageModelling(CorpusTask[LanguageModel]):
     def work(self, batch: Batch) -> Work:
         documents = batch["segment_lengths"].shape[1] if "segment_lengths" in batch else 0
         length = batch["inputs"].shape[1]
-        return LanguageModel.work(self.setup.model, self.vocabulary, length, documents)
+        work = LanguageModel.work(self.setup.model, self.vocabulary, length, documents)
+        return self.with_r_drop(work)
 
     def decode_settings(self, decode: DecodeConfig) -> DecodeConfig:
         """The decoding settings with this model's end tokens and banned tokens filled in."""

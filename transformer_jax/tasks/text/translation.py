@@ -1,6 +1,5 @@
 """Translation: pairs of texts, an encoder-decoder, and BLEU."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -144,8 +143,7 @@ class Translation(CorpusTask[Seq2Seq]):
 
     def work(self, batch: Batch) -> Work:
         source, target = batch["source"].shape[1], batch["inputs"].shape[1]
-        work = self.kind.work(self.setup.model, self.vocabulary, source, target)
-        return dataclasses.replace(work, passes=work.passes * self.passes)
+        return self.with_r_drop(self.kind.work(self.setup.model, self.vocabulary, source, target))
 
     @property
     def batching(self) -> Batching:
