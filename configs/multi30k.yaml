@@ -1,4 +1,4 @@
-# Multi30k, English to German, in five passes: minutes on a laptop.
+# Multi30k, English to German, in six passes: minutes on a laptop.
 extends: translation
 data:
   train: https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/train.en.gz,https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/train.de.gz
@@ -13,7 +13,7 @@ model:
   heads: 4
   dropout: 0.05
 train:
-  epochs: 5.3
+  epochs: 6
   batch_tokens: 2048
 optimizer:
   learning_rate: 0.006

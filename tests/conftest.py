@@ -23,6 +23,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers share their parent's 
 gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects, and few of them are cycles.
 
 import hypothesis  # noqa: E402
+import jax
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402
@@ -44,6 +45,15 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _messages(caplog):
     caplog.set_level(logging.INFO, "transformer_jax")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_compiled_programs():
+    """Each compiled kernel takes memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

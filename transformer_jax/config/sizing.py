@@ -67,7 +67,7 @@ def machine_of(device: Device, count: int) -> Machine:
 
 def tokens_for(parameters: float) -> float:
     """The run that suits a model: Chinchilla's 20 tokens a parameter at a billion, fewer below."""
-    return float(20 * parameters * min(parameters / 1e9, 1) ** 0.3)
+    return float(20 * parameters * min(parameters / 1e9, 1) ** 0.25)
 
 
 def choose(
@@ -91,13 +91,14 @@ def choose(
     epochs, steps, scale = tokens / data.tokens, tokens / batch, min(128 / shape["model.width"], 2)
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
+    dropout, most_decay = (0.075, 0.15) if has_encoder else (0.12, 0.4)
     is_muon = fixed.get("optimizer.name") == "muon"
     rate = _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6)
     muon_ratio = _rounded(2.5 / scale**0.5)
     # Weight decay forgets at the matrices' rate. It should forget once a pass, within bounds.
     decay = min(max(epochs, 1), 12) / (steps * rate * (muon_ratio if is_muon else 1))
     values = shape | {
-        "model.dropout": round(min(0.09 * repetition, 0.35), 2),
+        "model.dropout": round(min(dropout * repetition, 0.35), 2),
         "model.r_drop": r_drop,
         "train.epochs": _rounded(epochs) if math.isfinite(data.tokens) else None,
         "train.tokens": None if math.isfinite(data.tokens) else int(_rounded(tokens)),
@@ -105,7 +106,7 @@ def choose(
         "train.average": _rounded_decay(20 / steps) if repetition > 1 else 0.0,
         "optimizer.learning_rate": rate,
         "optimizer.muon_ratio": muon_ratio,
-        "optimizer.weight_decay": _rounded(min(decay, 0.5)),
+        "optimizer.weight_decay": _rounded(min(decay, most_decay)),
         "optimizer.warmup": int(min(max(_rounded(steps / 50), 50), 2000)),
     }
     return {key: values.get(key) for key in keys}
