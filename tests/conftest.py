@@ -1,6 +1,5 @@
 import gc
 import importlib.metadata
-import logging
 import os
 import tempfile
 from pathlib import Path
@@ -23,7 +22,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers share their parent's 
 gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects, and few of them are cycles.
 
 import hypothesis  # noqa: E402
-import jax
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402

@@ -19,7 +19,7 @@ def test_shakespeare_reaches_the_baselines_loss(real_data, tmp_path):
 
 def test_multi30k_stays_aligned_past_its_tab_and_no_break_spaces(real_data):
     files = [real_data / f"multi30k/train.{language}" for language in ("en", "de")]
-    experiment = tj.prepare("multi30k", {"data.train": files, "train.epochs": 1})
+    experiment = tj.prepare("multi30k", {"data.train": files, "train.epochs": 1, "data.copying": 0})
     sides = (file.read_bytes().decode().split("\n")[:-1] for file in files)
     assert set(experiment.data.valid) <= set(zip(*sides, strict=True))
     trained = sum(batch["segments"].max(axis=1).sum() for batch in experiment.batches())

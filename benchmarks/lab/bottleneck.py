@@ -11,6 +11,14 @@ from benchmarks.lab.common import Results, experiment, panels
 
 PRESETS = ("rnn-plain", "rnn-bahdanau", "rnn-luong", "multi30k")
 WORDS = {"all": (1, 99), "1-9": (1, 9), "10-12": (10, 12), "13-15": (13, 15), "16+": (16, 99)}
+ALIKE = {"data.vocabulary": 4000, "train.epochs": 5}
+PLAIN = {
+    "data.copying": 0,
+    "optimizer.weight_decay": 0,
+    "train.batch_tokens": 2560,
+    "decode.early_stopping": "never",
+}
+"""The Transformer gets no help from made-up pairs or weight decay."""
 ALIGNED = "A man in a red shirt is trying to climb a steep rock."
 
 
@@ -27,7 +35,9 @@ def measure(data: Path, out: Path) -> Results:
     }
     results: Results = {"sentences": {name: len(own) for name, own in groups.items()}}
     for preset in PRESETS:
-        run = tj.train(preset, out / preset, files | {"data.vocabulary": 4000, "train.epochs": 5})
+        run = tj.train(
+            preset, out / preset, files | ALIKE | (PLAIN if preset == "multi30k" else {})
+        )
         translate = tj.load(run)
         outputs = translate(sources)
         results[preset] = {

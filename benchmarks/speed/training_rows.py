@@ -26,6 +26,8 @@ def multi30k(bench: Bench, python: str, ours: bool) -> Figures:
             "model.dropout": 0,
             "train.eval_every": 1000,
             "data.copying": 0,
+            "train.batch_tokens": 2560,
+            "optimizer.weight_decay": 0,
         }
         settings |= {"data.train": f"{data}/train.en,{data}/train.de", "decode.beams": 1}
         settings |= {f"data.{part}": f"{data}/val.en,{data}/val.de" for part in ("valid", "test")}
