@@ -70,11 +70,12 @@ def test_the_estimate_of_the_data_counts_the_targets(tmp_path):
 def test_the_choice_is_printed_and_stored_and_outlasts_another_machine(
     pairs_file, tmp_path, caplog, monkeypatch
 ):
-    run = tiny.train("translation", tmp_path / "run", pairs_file, {"model.size": "auto"})
+    settings = tiny.SETTINGS | {"data.train": pairs_file, "model.size": "auto"}
+    run = tj.train("translation", tmp_path / "run", settings)
     stored = tj.load(run).config
     assert f"optimizer.learning_rate={stored.optimizer.learning_rate}" in caplog.text
     monkeypatch.setattr(sizing, "choose", lambda *_, **__: {"optimizer.learning_rate": 0.5})
-    tiny.train("translation", run, pairs_file, {"model.size": "auto"})
+    tj.train("translation", run, settings)
     assert tj.load(run).config == stored
 
 

@@ -37,6 +37,14 @@ SETTINGS = {
     "decode.beams": 1,
     "decode.max_new_tokens": 8,
 }
+RECIPE = {
+    "model.dropout": 0.1,
+    "train.average": 0.97,
+    "optimizer.learning_rate": 0.006,
+    "optimizer.muon_ratio": 2.5,
+    "optimizer.weight_decay": 0.1,
+}
+"""For the presets that size themselves, so that runs of different lengths begin alike."""
 
 
 def model(kind=tj.LanguageModel, vocabulary=VOCABULARY, compute=DEFAULT, **settings):
@@ -64,7 +72,8 @@ def settings_for(preset):
     """`SETTINGS` without the keys that the preset's model would ignore, and so refuse."""
     config = tj.load_config(preset, {"model.pretrained": None})
     used = model_class(find_task(config.task).body, config.model).settings(config.model)
-    return {k: v for k, v in SETTINGS.items() if not k.startswith("model.") or k[6:] in used}
+    settings = SETTINGS | (RECIPE if config.provisional else {})
+    return {k: v for k, v in settings.items() if not k.startswith("model.") or k[6:] in used}
 
 
 def train(preset, out, data, changes=None):

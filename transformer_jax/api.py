@@ -5,11 +5,11 @@ from typing import Any
 
 from transformer_jax.config.schema import Config, Overrides, Source, load_config
 from transformer_jax.errors import UserError
-from transformer_jax.hardware import process
+from transformer_jax.hardware import devices, process
 from transformer_jax.runs import branch as branching
 from transformer_jax.runs import resume
 from transformer_jax.runs import train as training_run
-from transformer_jax.runs.experiment import Experiment
+from transformer_jax.runs.experiment import Experiment, sized
 from transformer_jax.runs.predictor import Predictor
 from transformer_jax.runs.train import Run
 from transformer_jax.tasks.base import Scores
@@ -58,7 +58,10 @@ def prepare(config: Source | Config, overrides: Overrides | None = None) -> Expe
     """
     settings = load_config(config, overrides)
     _join_hosts(distributed=False)
-    return Experiment(settings.suited_to_data())
+    settings = settings.suited_to_data()
+    if settings.provisional and process.host()[1] == 1:  # Asking JAX would start the accelerators.
+        settings = sized(settings, *(devices.attached() or (devices.CPU, 1)))
+    return Experiment(settings)
 
 
 @logs.root_logger_preserved()

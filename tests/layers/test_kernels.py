@@ -176,6 +176,7 @@ def test_on_a_real_device_a_kernel_serves_only_after_its_self_test(
     monkeypatch.setattr(kernels, "_on_a_real_device", lambda _: True)
     monkeypatch.setattr(cudnn, "attend", kernel)
     kernels._announce.cache_clear()
+    caplog.set_level("DEBUG", "transformer_jax")
     mask = tj.segment_mask(segments(16), causal=True)
     scoring, x = (
         Scoring(0.25, mask, compute=Compute(jnp.bfloat16, arithmetic="gpu")),

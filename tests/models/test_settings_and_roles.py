@@ -134,7 +134,7 @@ def test_every_setting_is_read_from_its_own_section(section):
     """A read counts only on an object with the section's name or class, or an alias of one."""
     kind, read = type(getattr(tj.Config(), section)), set()
     for nodes in source_nodes():
-        owners = {section}
+        owners = {section, *["corpus"] * (section == "data")}  # A corpus has the data settings.
         for node in nodes:
             if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
                 owners.add("self")

@@ -87,7 +87,7 @@ def test_a_damaged_checkpoint_is_an_error(copy):
     [
         ("gated: false", "gated: true", "gate.kernel is missing"),
         ("qk_norm: true", "qk_norm: false", "unexpected in the model"),
-        ("format_version: 1", "format_version: 99", "Upgrade transformer-jax"),
+        ("format_version: 2", "format_version: 99", "Upgrade transformer-jax"),
     ],
 )
 def test_a_config_that_does_not_fit_is_an_error(copy, old, new, message):

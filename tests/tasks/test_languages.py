@@ -38,6 +38,10 @@ def two_languages(folder):
     }
 
 
+def prepared(settings):
+    return tj.prepare("translation", {"data.copying": 0, **settings})
+
+
 def examples_in(experiment):
     """Each source's special tokens and text, and its target, over one epoch."""
     tokenizer, found = experiment.tokenizer, set()
@@ -58,7 +62,7 @@ def kept(experiment):
 
 
 def test_each_corpus_s_sources_have_the_tag_of_its_language(tmp_path):
-    experiment = tj.prepare("translation", two_languages(tmp_path))
+    experiment = prepared(two_languages(tmp_path))
     assert examples_in(experiment) == {
         (f">>{x}<<", said("en", n), said(x, n)) for n in kept(experiment) for x in ("de", "fr")
     }
@@ -66,7 +70,7 @@ def test_each_corpus_s_sources_have_the_tag_of_its_language(tmp_path):
 
 def test_in_both_directions_only_the_reverse_has_a_tag(tmp_path):
     settings = {"data.train": write_pairs(tmp_path, "en", "de"), "data.both_directions": True}
-    experiment = tj.prepare("translation", settings)
+    experiment = prepared(settings)
     pairs = [(said("en", n), said("de", n)) for n in kept(experiment)]
     forward, reverse = {("", *x) for x in pairs}, {(">>source<<", *x[::-1]) for x in pairs}
     assert examples_in(experiment) == forward | reverse
@@ -81,19 +85,19 @@ def test_only_tagged_back_translations_have_the_tag(tmp_path):
     (tmp_path / "mono.de").write_text("eins\n")
     back = {"train": [tmp_path / "mono.en", tmp_path / "mono.de"], "back_translated": "tagged"}
     settings = {"data.train": write_pairs(tmp_path, "en", "de"), "data.corpora.back": back}
-    tagged = {example for example in examples_in(tj.prepare("translation", settings)) if example[0]}
+    tagged = {example for example in examples_in(prepared(settings)) if example[0]}
     assert tagged == {("<bt>", "won", "eins")}
 
 
 def test_a_corpus_without_languages_among_others_that_have_them_is_refused(tmp_path):
     settings = two_languages(tmp_path) | {"data.train": write_pairs(tmp_path, "de", "fr")}
     with pytest.raises(tj.UserError, match=r"Add data\.languages=SOURCE,TARGET"):
-        tj.prepare("translation", settings)
+        prepared(settings)
 
 
 def test_a_model_with_a_fixed_vocabulary_is_told_new_languages_in_words(tmp_path, translation_run):
     settings = two_languages(tmp_path) | {"model.pretrained": translation_run.path}
-    experiment = tj.prepare("translation", settings | {"model.context": 64})
+    experiment = prepared(settings | {"model.context": 64})
     assert experiment.tokenizer.size == tj.Tokenizer.load(translation_run.path).size
     found = {(source.partition(":")[0], target) for _, source, target in examples_in(experiment)}
     assert found == {(f"to {x}", said(x, n)) for n in kept(experiment) for x in ("de", "fr")}
@@ -127,8 +131,8 @@ def test_a_missing_or_unknown_language_gets_the_list_of_languages(trained, optio
 def test_adapting_a_multilingual_run_needs_the_language_and_keeps_the_others(trained, tmp_path):
     settings = {"model.pretrained": trained.path, "data.train": write_pairs(tmp_path, "en", "fr")}
     with pytest.raises(tj.UserError, match="Its languages are: de, fr"):
-        tj.prepare("translation", settings)
-    experiment = tj.prepare("translation", settings | {"data.languages": "en,fr"})
+        prepared(settings)
+    experiment = prepared(settings | {"data.languages": "en,fr"})
     assert {marks for marks, _, _ in examples_in(experiment)} == {">>fr<<"}
     assert experiment.task.languages.names == ["de", "fr"]
 

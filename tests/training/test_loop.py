@@ -13,7 +13,7 @@ from transformer_jax.training import evaluation
 
 def test_a_run_folder_has_what_the_design_lists(translation_run):
     folder, rows = Path(translation_run), translation_run.metrics
-    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 1
+    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 2
     assert (folder / "tokenizer.json").is_file()
     assert not (folder / "lease.json").exists()
     assert b"valid_loss" in next(folder.glob("tensorboard/events.out.tfevents.*")).read_bytes()
@@ -67,7 +67,7 @@ def test_utilisation_and_a_profile_are_recorded_when_asked(tmp_path, pairs_file)
 
 
 def test_epochs_count_passes_over_the_data(pairs_file):
-    settings = {"data.train": pairs_file, **tiny.SETTINGS, "model.context": 64}
+    settings = {"data.train": pairs_file, **tiny.SETTINGS, "model.context": 64, "data.copying": 0}
     once, thrice = (tj.prepare("translation", settings | {"train.epochs": n}) for n in (1, 3))
     examples = [sum(b["segments"].max(axis=1).sum() for b in e.batches()) for e in (once, thrice)]
     assert examples == [285, 3 * 285]

@@ -20,6 +20,7 @@ from transformer_jax.data.pipeline.batches import stream
 from transformer_jax.data.pipeline.examples import Arrays
 from transformer_jax.errors import UserError, redact
 from transformer_jax.hardware import devices
+from transformer_jax.hardware.devices import Device
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
@@ -51,14 +52,14 @@ def without_secrets(config: Config) -> dict[str, Any]:
     return sections
 
 
-def _sized(config: Config) -> Config:
-    machine = sizing.machine_of(devices.running(), jax.device_count())
-    sized = config.sized(find_task(config.task).measure(config), machine)
-    sized.check_mesh(jax.device_count(), training=True)
-    values = sized.flat()
+def sized(config: Config, device: Device, count: int) -> Config:
+    """The config with the final choices of `model.size`, for its data and these devices."""
+    machine = sizing.machine_of(device, count)
+    final = config.sized(find_task(config.task).measure(config), machine)
+    values = final.flat()
     chosen = (f"{k}={values[k]}" for k in config.provisional.split(",") if values[k] is not None)
     log.info("model.size=%s chose %s.", config.model.size, " ".join(chosen))
-    return sized
+    return final
 
 
 class Experiment:
@@ -79,7 +80,8 @@ class Experiment:
         if self._teacher and not (assets or config.data.tokenizer):
             config, assets = tuning.with_teachers_tokenizer(config, self._teacher)
         if config.provisional:
-            config = _sized(config)
+            config = sized(config, devices.running(), jax.device_count())
+            config.check_mesh(jax.device_count(), training=True)
         prepare = find_task(config.task).prepare
         self.task, self.data = prepare(config, config.train.batch, config.train.seed, assets)
         chosen = self.task.setup  # A task may fit settings, such as the context, to its data.

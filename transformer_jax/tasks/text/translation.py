@@ -281,9 +281,14 @@ class Translation(CorpusTask[Seq2Seq]):
         )
 
     def predict(
-        self, model: Seq2Seq, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
+        self,
+        model: Seq2Seq,
+        mesh: Mesh,
+        inputs: Mapping[int, Any],
+        decode: DecodeConfig,
+        on_text: generation.OnText | None = None,
     ) -> list[Result]:
-        return self.translator(model, mesh, decode).translate(inputs)
+        return self.translator(model, mesh, decode).translate(inputs, on_text)
 
     def score(
         self, model: Seq2Seq, mesh: Mesh, inputs: Mapping[int, Any], decode: DecodeConfig
