@@ -1,5 +1,6 @@
 import gc
 import importlib.metadata
+import logging
 import os
 import tempfile
 from pathlib import Path
