@@ -81,7 +81,12 @@ def train(preset, out, data, changes=None):
 
 
 def arguments(preset, out, data, changes=None):
-    settings = {"data.train": data, **SETTINGS, **(changes or {})}
+    settings = {
+        "data.train": data,
+        **SETTINGS,
+        **(RECIPE if tj.load_config(preset).provisional else {}),
+        **(changes or {}),
+    }
     return ["train", preset, "--out", str(out), *(f"{k}={v}" for k, v in settings.items())]
 
 
