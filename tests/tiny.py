@@ -43,6 +43,7 @@ RECIPE = {
     "optimizer.learning_rate": 0.006,
     "optimizer.muon_ratio": 2.5,
     "optimizer.weight_decay": 0.1,
+    "optimizer.warmup": 50,
 }
 """For the presets that size themselves, so that runs of different lengths begin alike."""
 

@@ -61,7 +61,8 @@ def test_a_student_nears_its_teacher_and_needs_it_only_to_resume(tmp_path):
         ("masked-lm", {}, "is for language models and translators"),
     ],
 )
-def test_an_unsuitable_teacher_is_named(preset, changes, message, documents_file):
-    settings = {"data.train": documents_file, "tuning.teacher": FIXTURES / "gpt2"}
+def test_an_unsuitable_teacher_is_named(preset, changes, message, documents_file, pairs_file):
+    data = pairs_file if preset == "translation" else documents_file
+    settings = {"data.train": data, "tuning.teacher": FIXTURES / "gpt2"}
     with pytest.raises(tj.UserError, match=rf"tuning\.teacher.* {message}"):
         tj.prepare(preset, settings | changes)

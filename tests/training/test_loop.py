@@ -8,6 +8,7 @@ from tensorboardX.record_writer import RecordWriter
 
 import transformer_jax as tj
 from tests import tiny
+from tests.forking import Fork
 from transformer_jax.training import evaluation
 
 
@@ -61,7 +62,11 @@ def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(tmp_path, pairs_
 
 def test_utilisation_and_a_profile_are_recorded_when_asked(tmp_path, pairs_file):
     changes = {"train.peak_teraflops": 2, "train.profile_step": 3}
-    row = tiny.train("translation", tmp_path, pairs_file, changes).metrics[0]
+    # XLA's profiler has crashed in a process that had run hundreds of other tests.
+    tiny.finish(
+        Fork("-m", "transformer_jax", *tiny.arguments("translation", tmp_path, pairs_file, changes))
+    )
+    row = tiny.rows(tmp_path)[0]
     assert row["utilisation"] == pytest.approx(row["flops_per_second"] / 2e12)
     assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
 
