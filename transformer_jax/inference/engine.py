@@ -22,6 +22,7 @@ from transformer_jax.inference.requests import Output, Request, Running, options
 from transformer_jax.inference.state import Method, State
 from transformer_jax.inference.transfer import Bundle
 from transformer_jax.models.text import Decodable, check_ids
+from transformer_jax.utils.sequences import shared_length
 
 UNLIMITED = 2**30
 
@@ -127,10 +128,7 @@ class Engine:
         """The free slot whose cache has most of the tokens already, and their number."""
 
         def shared(slot: int) -> int:
-            pairs = enumerate(zip(self._cached[slot], tokens, strict=False))
-            count = next(
-                (i for i, (a, b) in pairs if a != b), min(len(self._cached[slot]), len(tokens))
-            )
+            count = shared_length(self._cached[slot], tokens)
             return count if count >= self._shortest[slot] else 0
 
         slot = max((i for i in free if self._cached[i]), key=shared, default=free[0])
