@@ -1,4 +1,4 @@
-# Multi30k, English to German, deeper and longer, for a better score.
+# Multi30k, English to German, larger and longer and with R-Drop, for a better score.
 extends: multi30k
 data:
   vocabulary: 5000
@@ -6,14 +6,18 @@ data:
 model:
   layers: 4
   decoder_layers: 3
-  feed_forward: 384
+  width: 160
+  heads: 5
+  feed_forward: 448
   dropout: 0.25
+  r_drop: 2
 train:
-  epochs: 20
+  epochs: 34
   batch_tokens: 2560
-  average: 0.995
+  average: 0.997
+  eval_every: 1000
 optimizer:
-  weight_decay: 0.1
+  learning_rate: 0.005
+  weight_decay: 0.12
 decode:
   beams: 5
-  early_stopping: never

@@ -61,7 +61,8 @@ ENDLESS_CORPUS = DataSize(math.inf, 1e10, 100)
 def machine_of(device: Device, count: int) -> Machine:
     """By nominal rates rather than a timing, so that one machine always gets the same choice."""
     if device.platform == "cpu":
-        return LAPTOP._replace(flops=1.15e11 * devices.cpu_cores() ** 0.8)
+        core = 1.6e11 if devices.cpu_multiplies_bfloat16() else 1.15e11
+        return LAPTOP._replace(flops=core * devices.cpu_cores() ** 0.8)
     return Machine(0.3e12 * (device.teraflops or 100) * count, 60, 8192 * count)
 
 

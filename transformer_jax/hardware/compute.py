@@ -1,7 +1,6 @@
 """How a model runs on each platform: its number types, its kernels and its block sizes."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -170,14 +169,9 @@ def _fastest_dtype(compute: Compute, width: int, training: bool) -> Any:
         return jnp.float16 if capability >= 7 and training else jnp.float32
     if compute.platform.narrow_activations:
         return jnp.bfloat16
-    # On a CPU the conversions cost a narrow model, or a step of decoding, more than they gain.
-    pays = training and width >= 256 and _cpu_multiplies_bfloat16()
+    # On a CPU the conversions cost a tiny model, or a step of decoding, more than they gain.
+    pays = training and width >= 64 and devices.cpu_multiplies_bfloat16()
     return jnp.bfloat16 if pays else jnp.float32
-
-
-def _cpu_multiplies_bfloat16() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def peak_flops() -> float | None:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -103,6 +104,11 @@ def cpu_count() -> int:
     """The devices that JAX makes of this machine's CPU."""
     flag = re.search(r"platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     return max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 1)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def cpu_cores() -> int:

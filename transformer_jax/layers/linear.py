@@ -59,11 +59,15 @@ def _backward(
 
 
 def _summed_over_rows(compute: Compute, dtype: Any, a: Array, b: Array) -> Array:
-    """aᵀ b on a CPU, whose 16-bit kernel is faster once the narrower operand is transposed."""
+    """aᵀ b on a CPU, whose 16-bit kernel is twice as fast once the narrower operand is transposed.
+
+    That operand is flattened, since XLA folds a plain transpose back into the product.
+    """
     barrier = jax.lax.optimization_barrier
     if a.shape[1] > b.shape[1]:
         return barrier(_summed_over_rows(compute, dtype, b, a)).T
-    return _einsum("an,nb->ab", compute, dtype, barrier(a.T.astype(compute.dtype)), b)
+    transposed = barrier(a.astype(compute.dtype).T.ravel()).reshape(a.shape[::-1])
+    return _einsum("an,nb->ab", compute, dtype, transposed, b)
 
 
 _narrow_product.defvjp(_forward, _backward)

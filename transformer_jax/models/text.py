@@ -97,13 +97,23 @@ class TextStem(nnx.Module):
         if self.positions is not None:
             x += self.positions(positions)
         if "sinusoidal" in self.config.positions:
-            x += sinusoidal_positions(positions, self.config.width, self.config.sinusoids)
+            x += self._sinusoids(positions)
         if self.types is not None:
             single = types is None or self.config.token_types == 1
             x += self.types(jnp.zeros(x.shape[:2], jnp.int32) if single else jnp.asarray(types))
         if self.norm is not None:
             x = self.norm(x)
         return dropout(x, self.config.dropout, dropout_key)
+
+    def _sinusoids(self, positions: Int[Array, "#batch length"]) -> Vectors:
+        """Tokens that are read together have positions below their count, and share one table.
+
+        Decoding passes each new token as a row of its own, at any position.
+        """
+        length, shape = positions.shape[1], (self.config.width, self.config.sinusoids)
+        if length == 1:
+            return sinusoidal_positions(positions, *shape)
+        return sinusoidal_positions(jnp.arange(length), *shape)[positions]
 
 
 class Generator(nnx.Module):
