@@ -19,11 +19,11 @@ A, B, C, D = spans.PLACEHOLDERS[:4]
 TEXTS = ["The dog runs to Tom, and I read a long book to a dog."] * 3
 
 
-def learned(extra):
-    return Tokenizer(bpe.learn_subwords(TEXTS, 400, 0, prefix_space=True, extra=extra))
+def learned(for_copying):
+    return Tokenizer(bpe.learn_subwords(TEXTS, 400, 0, prefix_space=True, for_copying=for_copying))
 
 
-TOKENIZER = learned(spans.PLACEHOLDERS)
+TOKENIZER = learned(for_copying=True)
 
 
 def translated(text, model, tokenizer=TOKENIZER, max_length=200, **options):
@@ -81,7 +81,7 @@ def test_variables_without_a_name_keep_their_order_and_named_ones_may_move():
 
 
 def test_a_vocabulary_without_placeholders_reads_unused_numbers():
-    options = {"tokenizer": learned("")}
+    options = {"tokenizer": learned(for_copying=False)}
     assert read_by_the_model("Add 71 to {x}.", **options) == ["Add 71 to 72."]
     assert translated("Add 71 to {x}.", lambda _: "72 plus 71.", **options) == "{x} plus 71."
 
@@ -184,3 +184,13 @@ def test_copying_adds_its_share_to_a_pass_and_nothing_to_validation(pairs_file):
         return sum(batches.get(step)["weights"].sum() for step in range(batches.per_epoch))
 
     assert tokens(0.5) / tokens(0.01) == pytest.approx(1.5, abs=0.1)
+
+
+def test_a_vocabulary_for_copying_spells_numbers_digit_by_digit():
+    texts = ["Room 47 has 47 chairs."] * 9
+    copying, plain = (
+        Tokenizer(bpe.learn_subwords(texts, 400, 0, prefix_space=True, for_copying=for_copying))
+        for for_copying in (True, False)
+    )
+    assert copying.pieces(copying.encode("47 90")) == [" ", "4", "7", " ", "9", "0"]
+    assert plain.pieces(plain.encode("47")) == [" 47"]

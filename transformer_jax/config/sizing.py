@@ -72,15 +72,14 @@ def tokens_for(parameters: float) -> float:
 
 
 def choose(
-    settings: Mapping[str, Any],
+    fixed: Mapping[str, Any],
     keys: Collection[str],
     data: DataSize,
     machine: Machine,
     *,
     has_encoder: bool,
 ) -> dict[str, Any]:
-    """A value for each of `keys`. The other settings are fixed, and the values suit them."""
-    fixed = {key: value for key, value in settings.items() if key not in keys}
+    """A value for each of `keys`, to suit the other settings, which are `fixed`."""
     run = _Run(fixed, data, machine, has_encoder)
     shape = run.best_shape()
     parameters = run.parameters(shape)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import regex
-import scipy.sparse
+from etils import epy
 
 from transformer_jax.data.formats.tables import Record
 from transformer_jax.data.pipeline.token_stream import Encoded, RecordEncoder
@@ -19,12 +19,15 @@ from transformer_jax.data.tokenizers import spans
 from transformer_jax.data.tokenizers.scripts import UNSPACED
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
+with epy.lazy_imports():  # Only training needs it.
+    import scipy.sparse
+
 MOST_PAIRS = 20_000
 """The most real pairs from which words are aligned, and the most pairs that are made up."""
 MOST_CHARACTERS = 400
 MIN_DICE, MIN_COUNT = 0.3, 2
 """Two words are aligned if each is the other's best match, by this much and this often."""
-KINDS = {"name": 0.5, "number": 0.25, "variable": 0.15, "tags": 0.1}
+KINDS = {"name": 0.45, "number": 0.3, "variable": 0.15, "tags": 0.1}
 WORD = regex.compile(rf"(?V1)({UNSPACED}+)|[[\p{{L}}\p{{M}}\u200c]--{UNSPACED}]+(?:['’-]\p{{L}}+)*")
 RARE_LETTERS = string.ascii_lowercase * 3 + "áàâäåãçčéèêëğíîïłñńóôöõøřşšúûüýžż"
 
@@ -128,7 +131,7 @@ def _repeated(words: list[Word]) -> set[str]:
     return {text for text in texts if texts.count(text) > 1}
 
 
-def _occurrences(texts: list[list[Word]]) -> tuple[list[str], scipy.sparse.csr_array]:
+def _occurrences(texts: list[list[Word]]) -> tuple[list[str], "scipy.sparse.csr_array"]:
     """The distinct words, and a matrix with a 1 where a text has a word."""
     ids: dict[str, int] = {}
     rows = [{ids.setdefault(word.text, len(ids)) for word in text} for text in texts]

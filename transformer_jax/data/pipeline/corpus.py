@@ -34,7 +34,6 @@ from transformer_jax.data.pipeline.store import FileStore
 from transformer_jax.data.pipeline.survey import DataSize, Survey, size_of, survey
 from transformer_jax.data.pipeline.token_stream import RecordEncoder, storage_type
 from transformer_jax.data.tokenizers import bpe
-from transformer_jax.data.tokenizers.spans import PLACEHOLDERS
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.utils.storage import Folder, cache_home
 
@@ -203,7 +202,7 @@ class _Steps:
     def learned_tokenizer(self, config: DataConfig, corpora: list[_Surveyed]) -> Tokenizer:
         """Learns one tokenizer from a sample of each corpus, which counts by its weight."""
         weights, sizes = [x.config.weight for x in corpora], [x.characters for x in corpora]
-        extra = PLACEHOLDERS if self.translations and config.copying else ""
+        for_copying = bool(self.translations and config.copying)
 
         def learn() -> str:
             if all(corpus.config.train == "synthetic" for corpus in corpora):
@@ -214,10 +213,10 @@ class _Steps:
                 for corpus, share in zip(corpora, shares, strict=True)
             ]
             texts = bpe.Mixture(samples, shares)
-            return learn_from(texts, config, sum(sizes), len(self.fields) > 1, extra)
+            return learn_from(texts, config, sum(sizes), len(self.fields) > 1, for_copying)
 
         stamps = [[part.stamp for part in corpus.parts] for corpus in corpora]
-        name = digest(stamps, weights, self.fields, config.units, config.vocabulary, extra)
+        name = digest(stamps, weights, self.fields, config.units, config.vocabulary, for_copying)
         return Tokenizer(self.cache.memoise(f"{name}.tokenizer", learn))
 
     def tokenised(self, corpus: _Surveyed, encoder: RecordEncoder) -> Corpus:
@@ -281,12 +280,12 @@ def learn_from(
     config: DataConfig,
     characters: int,
     prefix_space: bool = False,
-    extra: str = "",
+    for_copying: bool = False,
 ) -> str:
     """Learns a `tokenizer.json` from texts. `characters` is the size of the whole corpus."""
     log.info("Learning a vocabulary of %s.", config.units)
     if config.units == "characters":
         return bpe.learn_characters(texts, config.vocabulary)
     return bpe.learn_subwords(
-        texts, config.vocabulary, characters, prefix_space=prefix_space, extra=extra
+        texts, config.vocabulary, characters, prefix_space=prefix_space, for_copying=for_copying
     )

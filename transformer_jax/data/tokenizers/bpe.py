@@ -9,10 +9,13 @@ import heapq
 import itertools
 import json
 import math
+import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import regex
+
+from transformer_jax.data.tokenizers.spans import PLACEHOLDERS
 
 SPECIAL = ("<pad>", "<s>", "</s>")
 RESERVED = (*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)))
@@ -59,11 +62,17 @@ def learn_characters(texts: Texts, size: int | None) -> str:
 
 
 def learn_subwords(
-    texts: Texts, size: int | None, corpus_characters: int, *, prefix_space: bool, extra: str = ""
+    texts: Texts,
+    size: int | None,
+    corpus_characters: int,
+    *,
+    prefix_space: bool,
+    for_copying: bool = False,
 ) -> str:
     """Learns a BPE vocabulary. With `prefix_space`, a first word is split like a later one.
 
-    Each character of `extra` gets a token, though the texts may not have it.
+    `for_copying` gives each placeholder and each digit a token, and merges no digits. A rare token
+    such as "47" would be too little trained to be copied.
     """
     pattern = regex.compile(WORDS)
     words = _count(texts, lambda text: pattern.findall(" " + text if prefix_space else text))
@@ -71,7 +80,7 @@ def learn_subwords(
     for word, count in words.items():
         for letter in word:
             letters[letter] += count
-    letters.update(dict.fromkeys(extra, letters.total()))
+    letters.update(dict.fromkeys((PLACEHOLDERS + string.digits) * for_copying, letters.total()))
     alphabet = _alphabet(letters, size)
     taken = len(RESERVED) + len(alphabet)
     size = size or usual_size(corpus_characters, len(alphabet))
@@ -81,7 +90,9 @@ def learn_subwords(
     chosen = {
         word: count
         for (word, count), total in zip(common, totals, strict=True)
-        if total <= WORD_BUDGET and covered.issuperset(word)
+        if total <= WORD_BUDGET
+        and covered.issuperset(word)
+        and not (for_copying and word[-1].isdigit())
     }
     return describe(alphabet, learn_merges(chosen, size - taken), prefix_space=prefix_space)
 
