@@ -17,7 +17,7 @@ from transformer_jax.training import cluster
 from transformer_jax.training.additions import AddedLoss, Additions, OwnOptimizer
 from transformer_jax.training.callbacks import Callback
 from transformer_jax.training.run_folder import RunFolder
-from transformer_jax.utils import logs
+from transformer_jax.utils import garbage, logs
 
 
 def tune_process() -> None:
@@ -28,7 +28,7 @@ def tune_process() -> None:
     Python looks for garbage less often. No other call changes settings of the process.
     """
     process.keep_memory()
-    process.collect_garbage_seldom()
+    garbage.collect_seldom()
     process.use_most_gpu_memory()
     process.keep_compilations()
     logs.show_messages()

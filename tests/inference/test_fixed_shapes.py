@@ -6,6 +6,7 @@ from tests import tiny
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.fixed_shapes import FixedShapeSession
 from transformer_jax.inference.requests import Request
+from transformer_jax.inference.session import Session
 
 
 def test_outputs_of_other_lengths_compile_nothing_more(caplog):
@@ -21,3 +22,12 @@ def test_outputs_of_other_lengths_compile_nothing_more(caplog):
     with jax.log_compiles():
         assert min(lengths(min_new_tokens=55)) >= 55
     assert "Compiling" not in caplog.text
+
+
+def test_an_output_that_passes_the_context_is_written_by_one_program(caplog):
+    model = tiny.model(tj.LanguageModel, layers=1, context=24)
+    request = Request([1, 2], 120, DecodeConfig(min_new_tokens=120, guess_ahead=False), 0)
+    with jax.log_compiles():
+        Session().run(model, tj.make_mesh(), [request])
+    assert len(request.outputs[0].tokens) == 120
+    assert caplog.text.count("Compiling jit(advance)") == 1

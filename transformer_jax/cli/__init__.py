@@ -24,6 +24,7 @@ from transformer_jax.cli.examples import EXAMPLES, next_command
 from transformer_jax.cli.terminal import members, parse_settings, read_inputs, show, table
 from transformer_jax.config import presets as preset_files
 from transformer_jax.errors import UserError, printable
+from transformer_jax.utils import garbage
 
 app = typer.Typer(
     help="Train and run transformers in JAX.",
@@ -356,7 +357,7 @@ def _stay_on_cpu() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     # Python would spend half a second searching JAX's modules for garbage, at the start and end.
-    gc.set_threshold(10_000)
+    garbage.collect_seldom()
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Results are data, whatever the locale.

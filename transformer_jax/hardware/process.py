@@ -1,7 +1,6 @@
 """Settings of the whole process, and its place among the hosts."""
 
 import ctypes
-import gc
 import os
 import platform
 
@@ -47,11 +46,6 @@ def use_most_gpu_memory() -> None:
     """JAX would leave a quarter of a GPU's memory unused. It reads this when it starts."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
-
-
-def collect_garbage_seldom() -> None:
-    """A full search of JAX's objects takes a tenth of a second, and tracing sets off many."""
-    gc.set_threshold(10_000)
 
 
 def keep_memory() -> None:

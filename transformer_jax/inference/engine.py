@@ -31,11 +31,16 @@ class Engine:
     """`submit` requests, and call `step` while it is `busy`. One thread may use it at a time."""
 
     def __init__(
-        self, model: Decodable, mesh: Mesh, method: Method, guesser: Guesser | None = None
+        self,
+        model: Decodable,
+        mesh: Mesh,
+        method: Method,
+        guesser: Guesser | None = None,
+        sizer: type[shapes.Sizer] = shapes.Sizer,
     ) -> None:
         self.model, self.mesh, self.method, self.guesser = model, mesh, method, guesser
         self._arrays, self._programs = compiled.compile_for(model, mesh, method)
-        self._sizer = shapes.Sizer(model, self._arrays, method, sharding.shards(mesh, "batch"))
+        self._sizer = sizer(model, self._arrays, method, sharding.shards(mesh, "batch"))
         self._waiting: collections.deque[Running] = collections.deque()
         self._slots: list[Running | None] = []
         self._cached: list[list[int]] = []
@@ -53,8 +58,7 @@ class Engine:
         forced = config.forced_first_token or 0, config.forced_last_token or 0
         is_text = request.source is not None and request.source.ndim == 1
         ids = [*request.prompt, *forced, *(request.source.tolist() if is_text else ())]  # type: ignore[union-attr]
-        if min(ids) < 0 or max(ids) >= self.model.vocabulary:
-            check_ids(np.array(ids), self.model.vocabulary)
+        check_ids(np.array([min(ids), max(ids)]), self.model.vocabulary)
         if request.limit > 0:
             self._waiting.append(Running(request, self.model.config.context))
         else:

@@ -160,6 +160,24 @@ class Sizer:
         return passes * self.weight_bytes + shape.slots * self._cache_bytes(shape)
 
 
+class FixedSizer(Sizer):
+    """Chooses once, with space for the longest source and for every output at its limit."""
+
+    def choose(
+        self, current: Shape | None, running: Sequence[Running], waiting: Collection[Running]
+    ) -> Shape:
+        if current is not None:
+            return current
+        self._longest = max(waiting, key=lambda x: x.source_length)
+        shape = self._needed(list(waiting), len(waiting))
+        shape = shape._replace(size=max(shape.size, *(x.max_length for x in waiting)))
+        fitting = max(self._platform.cache_bytes // self._cache_bytes(shape), 1)
+        return shape._replace(slots=min(shape.slots, self._devices << (fitting.bit_length() - 1)))
+
+    def encoder_batch(self, shape: Shape, group: Sequence[Running]) -> tuple[tuple[int, ...], int]:
+        return super().encoder_batch(shape, [self._longest])
+
+
 def _covers(shape: Shape, needed: Shape) -> bool:
     return (
         shape.slots >= needed.slots and shape.size >= needed.size and shape.source >= needed.source
@@ -167,10 +185,11 @@ def _covers(shape: Shape, needed: Shape) -> bool:
 
 
 def _expected_length(running: Running, usual_output: int) -> int:
+    """It may pass the context. The cache does not grow with it then, and one shape serves."""
     expected = len(running.request.prompt) + usual_output
     while expected <= running.length:
         expected *= 2
-    return min(expected, running.pause_length)
+    return min(expected, running.max_length)
 
 
 def _tier(length: int) -> int:

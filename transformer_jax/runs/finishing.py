@@ -40,7 +40,8 @@ def finish(
     each = list(zip(corpora, scored, losses, strict=True))
     if not (assessed := validator.assessed(origin.loaded_step, scored)):
         counts = sum(map(len, scored)), sum(len(corpus.examples) for corpus in corpora)
-        log.info("Scoring %s of %s validation examples.", *(f"{count:,}" for count in counts))
+        if counts[0] < counts[1]:
+            log.info("Scoring %s of %s validation examples.", *(f"{n:,}" for n in counts))
         assessed = [
             corpus.task.assess(best.model, best.mesh, examples, own["loss"])
             for corpus, examples, own in each
