@@ -1,7 +1,8 @@
 """Runs a compiled function over inputs of any lengths: sorted, in a few shapes, on all devices."""
 
+import bisect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,21 @@ Input = Mapping[str, Any]
 
 def power_of_two(least: int, floor: int = 1) -> int:
     return max(floor, 1 << max(int(least) - 1, 0).bit_length())
+
+
+def filled_rows(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Packs inputs into rows, as lists of their indices.
+
+    Each row starts with the longest input left, and then takes the longest that still fit.
+    """
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while waiting:
+        row = [waiting.pop()]
+        space = width - lengths[row[0]]
+        while fitting := bisect.bisect_right(waiting, space, key=lengths.__getitem__):
+            row.append(waiting.pop(fitting - 1))
+            space -= lengths[row[-1]]
+        yield row
 
 
 def in_batches(

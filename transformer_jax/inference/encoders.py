@@ -1,8 +1,7 @@
 """Runs an encoder of text over inputs of any lengths."""
 
-import bisect
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +12,7 @@ from jaxtyping import Float
 
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import DEFAULT
-from transformer_jax.inference.batching import Input, in_batches, power_of_two
-from transformer_jax.layers.linear import product
+from transformer_jax.inference.batching import Input, filled_rows, in_batches, power_of_two
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.models.text import check_ids
 
@@ -66,7 +64,7 @@ def _run_packed(
     The function has an output for each token, or if `pooled`, for each text of the row.
     """
     lengths = [len(row["ids"]) for row in rows]
-    groups = list(_filled(lengths, min(PACKED_WIDTH, model.config.context)))
+    groups = list(filled_rows(lengths, min(PACKED_WIDTH, model.config.context)))
     packed = [
         {name: np.concatenate([rows[i][name] for i in group]) for name in ("ids", "types")}
         | {"segments": np.repeat(np.arange(len(group)) + 1, [lengths[i] for i in group])}
@@ -81,18 +79,6 @@ def _run_packed(
     for group, logits in zip(groups, outputs, strict=True):
         found |= zip(group, np.split(logits, np.cumsum([lengths[i] for i in group])), strict=False)
     return [found[i] for i in range(len(rows))]
-
-
-def _filled(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
-    """Each row starts with the longest input left, and then takes the longest that still fit."""
-    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
-    while waiting:
-        group = [waiting.pop()]
-        room = width - lengths[group[0]]
-        while fitting := bisect.bisect_right(waiting, room, key=lengths.__getitem__):
-            group.append(waiting.pop(fitting - 1))
-            room -= lengths[group[-1]]
-        yield group
 
 
 @functools.partial(jax.jit, static_argnames="texts")
@@ -111,11 +97,8 @@ def _logits(
 def _embeddings(
     model: TextEncoder, batch: Any, texts: int
 ) -> Float[jax.Array, "batch texts width"]:
-    inside = batch["segments"][:, None] == jnp.arange(1, texts + 1)[:, None]
-    if model.config.pooling == "first":
-        inside &= inside.cumsum(axis=2) == 1
-    shares = inside / jnp.maximum(inside.sum(axis=2, keepdims=True), 1)
-    vectors = product("btl,blw->btw", shares, model.hidden(batch["ids"], batch["segments"]))
+    inputs = batch["ids"], batch["segments"], None, jnp.arange(1, texts + 1)[None]
+    vectors = model.pooled(*inputs, pooling=model.config.pooling).astype(jnp.float32)
     if model.config.unit_embeddings:
         vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
     return sharding.constrain(vectors)

@@ -4,7 +4,6 @@ A row is a forest of prefix trees, stored depth first. So the tokens that may re
 run from j up to `subtree_ends[j]`, and one number for each token describes the whole mask.
 """
 
-import bisect
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from transformer_jax.inference.batching import filled_rows
 from transformer_jax.utils.sequences import shared_length
 
 
@@ -43,17 +43,9 @@ class _Tree(NamedTuple):
 
 def pack(continuations: dict[int, Continuation], length: int, may_branch: bool) -> list[Row]:
     """Rows of `length` tokens. Without `may_branch`, each tree is a plain sequence."""
-    rows: list[list[_Tree]] = []
-    free: list[tuple[int, int]] = []  # The space left in each row, with its number, in order.
-    for tree in sorted(_trees(continuations, length, may_branch), reverse=True):
-        tightest = bisect.bisect_left(free, (tree.size, 0))
-        if tightest == len(free):
-            free.append((length, len(rows)))
-            rows.append([])
-        space, number = free.pop(tightest)
-        rows[number].append(tree)
-        bisect.insort(free, (space - tree.size, number))
-    return [_row(trees, continuations, length) for trees in rows]
+    trees = _trees(continuations, length, may_branch)
+    rows = filled_rows([tree.size for tree in trees], length)
+    return [_row([trees[i] for i in row], continuations, length) for row in rows]
 
 
 def _trees(continuations: dict[int, Continuation], length: int, may_branch: bool) -> list[_Tree]:

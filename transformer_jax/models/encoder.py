@@ -158,15 +158,16 @@ class TextEncoder(nnx.Module):
         types: Ids | None,
         texts: Int[Array, "#batch texts"],
         *,
+        pooling: str | None = None,
         dropout_key: Key = None,
     ) -> Float[Array, "batch texts width"]:
-        """One vector for each of the texts, which are given by their segment ids."""
-        inside = segments[:, None] == texts[..., None]
+        """One vector for each text, given by its segment id. By default, as the head pools."""
+        inside, pooling = segments[:, None] == texts[..., None], pooling or self.pooling
         hidden = functools.partial(self.hidden, ids, segments, types, dropout_key=dropout_key)
-        if self.pooling == "mean":
+        if pooling == "mean":
             shares = inside / jnp.maximum(inside.sum(axis=2, keepdims=True), 1)
             return product("btl,blw->btw", shares, hidden())
-        order = jnp.arange(1, ids.shape[1] + 1) if self.pooling == "last" else 1
+        order = jnp.arange(1, ids.shape[1] + 1) if pooling == "last" else 1
         return hidden(wanted=jnp.argmax(inside * order, axis=2))
 
     def hidden(
