@@ -26,6 +26,9 @@ def tune_process() -> None:
     Progress messages go to standard error, compiled programs are cached on disk, and JAX may take
     90% of a GPU's memory. Freed memory is kept for the next step, which makes a CPU faster, and
     Python looks for garbage less often. No other call changes settings of the process.
+
+    Example:
+        tj.tune_process()
     """
     process.keep_memory()
     garbage.collect_seldom()
@@ -51,10 +54,9 @@ def _join_hosts(distributed: bool) -> None:
 def prepare(config: Source | Config, overrides: Overrides | None = None) -> Experiment:
     """Tokenises the data into `data.cache`, and returns the parts of a training loop.
 
-    `config` and `overrides` are as for `train`.
-
-        experiment = tj.prepare("translation", {"data.train": "pairs.tsv"})
-        model, batch = experiment.model(), next(experiment.batches())
+    Example:
+        settings = {"data.train": "notes/", "model.width": 32, "model.layers": 1, "train.steps": 2}
+        experiment = tj.prepare("language-model", settings)
     """
     settings = load_config(config, overrides)
     _join_hosts(distributed=False)
@@ -77,18 +79,16 @@ def train(
 ) -> Run:
     """Trains a model into the folder `out`, or resumes the run that is there.
 
-    `config` is a preset's name, a YAML file or a `Config`, and `overrides` changes its settings.
-    With `distributed`, this process joins a cluster of hosts. The result has the run's path and its
-    validation scores.
+    Args:
+        out: The run's folder.
+        optimizer: An Optax optimizer, or a function that makes one from the run's schedule, its
+            `steps`, or both. It replaces the one that the settings describe.
+        added_losses: Functions of the model, a batch and a random key, by name. Their results are
+            added to the mean loss.
+        callbacks: Functions that are given a `TrainingEvent` for each row of the metrics.
 
+    Example:
         run = tj.train("translation", "runs/ende", {"data.train": "pairs.tsv"})
-
-    `optimizer` is an Optax optimizer, or a function that makes one from the run's schedule, its
-    `steps`, or both. `added_losses` maps names to functions of the model, a batch and a random key,
-    whose results are added to the mean loss. Each of `callbacks` is given a `TrainingEvent` for
-    each row of the metrics.
-
-        tj.train(config, out, optimizer=optax.lion, callbacks=[lambda event: print(event.row)])
     """
     folder, additions = _checked(out, optimizer, added_losses, callbacks)
     request = resume.read_request(config, overrides or {}, folder)
@@ -108,13 +108,23 @@ def branch(
     added_losses: Mapping[str, AddedLoss] | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
-    """Trains a new run in `out` that goes on from `RUN/checkpoints/STEP`, or from `RUN`'s latest.
+    """Trains a new run that goes on from a checkpoint of another.
 
-    It has the checkpoint's weights, optimizer state and place in the data. With `cooldown`, the
-    learning rate falls linearly from its value there to 0, by default in a fifth as many steps
-    again. Without, the schedule stays. The other arguments are as for `train`.
+    It has the checkpoint's weights, optimizer state and place in the data.
 
-        tj.branch("runs/lm/checkpoints/2000", "runs/cooled", {"train.steps": 2500})
+    Args:
+        checkpoint: `RUN/checkpoints/STEP`, or `RUN` for its latest.
+        out: The new run's folder.
+        cooldown: The learning rate falls linearly to 0, by default in a fifth as many steps again.
+            Without it, the schedule stays.
+        optimizer: As for `train`. It must be the one that the first run had.
+        added_losses: As for `train`.
+        callbacks: As for `train`.
+
+    Example:
+        endless = {"data.train": "notes/", "optimizer.schedule": "constant"}
+        tj.train("language-model", "runs/notes", endless)
+        cooled = tj.branch("runs/notes", "runs/cooled")
     """
     folder, additions = _checked(out, optimizer, added_losses, callbacks)
     _join_hosts(distributed)
@@ -143,11 +153,13 @@ def load(
 ) -> Predictor:
     """Loads a model onto all devices, and returns a `Predictor` that can be called on inputs.
 
-    `model` is a run, whose best weights are taken, its `RUN/checkpoints/STEP`, a Hugging Face
-    folder, or a name on the hub. A list of models with one tokenizer is an ensemble, which averages
-    their probabilities.
+    Args:
+        model: A run, whose best weights are taken, its `RUN/checkpoints/STEP`, a Hugging Face
+            folder, or a name on the hub. A list of models with one tokenizer is an ensemble.
 
-        tj.load("runs/ende", {"decode.beams": 4})("A dog runs.")
+    Example:
+        translator = tj.load("runs/ende", {"decode.beams": 4})
+        assistant = tj.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     _join_hosts(distributed)
     return Predictor.open(model, overrides or {})
@@ -162,7 +174,11 @@ def evaluate(
 ) -> Scores:
     """Returns a model's scores by name, on `data.test` or else on the validation split.
 
-    tj.evaluate("runs/ende", {"data.test": "test.tsv"})["bleu"]
+    Args:
+        model: As for `load`.
+
+    Example:
+        bleu = tj.evaluate("runs/ende", {"data.test": "test.en,test.de"})["bleu"]
     """
     return load(model, overrides, distributed=distributed).evaluate()
 
@@ -170,9 +186,14 @@ def evaluate(
 def export(
     model: Source, out: Source, overrides: Overrides | None = None, *, adapter: bool = False
 ) -> None:
-    """Writes a model into the new folder `out`, in the format that transformers loads.
+    """Writes a model in the format that transformers loads.
 
-    With `adapter`, it writes a run's LoRA in PEFT's layout, and does not merge it.
+    Args:
+        model: As for `load`, but no ensemble.
+        out: A new folder.
+
+    Example:
+        tj.export("google-t5/t5-small", "exported-t5")
     """
     load(model, overrides).export(out, adapter=adapter)
 
@@ -180,7 +201,11 @@ def export(
 def harness_model(model: Source | Sequence[Source], overrides: Overrides | None = None) -> Any:
     """Loads a language model as a model of lm-eval. It needs the extra `harness`.
 
-    lm_eval.simple_evaluate(tj.harness_model("runs/lm"), tasks=["arc_easy"])
+    Args:
+        model: As for `load`.
+
+    Example:
+        lm_eval.simple_evaluate(tj.harness_model("runs/notes"), tasks=["arc_easy"])
     """
     from transformer_jax.runs.harness import HarnessModel
 

@@ -17,7 +17,14 @@ _CONTROL_CHARACTERS = {
 
 
 class UserError(Exception):
-    """A problem that the user can fix. The command line prints its message and exits with 2."""
+    """A problem that the user can fix. The command line prints its message and exits with 2.
+
+    Example:
+        try:
+            tj.load_config("translation", {"model.widht": 64})
+        except tj.UserError as error:
+            advice = str(error)
+    """
 
     def __init__(self, message: object = "") -> None:
         super().__init__(redact(str(message)))

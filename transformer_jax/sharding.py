@@ -30,7 +30,11 @@ AnyMesh = Mesh | AbstractMesh
 
 
 class MeshConfig(Settings):
-    """The `mesh.*` [settings](settings.md#mesh)."""
+    """The `mesh.*` [settings](settings.md#mesh).
+
+    Example:
+        sizes = tj.MeshConfig(fsdp=4, tensor=2)
+    """
 
     data: Count | None = None
     """Copies of the model. By default, all the devices that the other axes leave."""
@@ -72,12 +76,17 @@ def divisors(number: int) -> str:
 
 
 def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-    """Returns a mesh with the axes `data`, `fsdp` and `tensor`, by default over all devices.
+    """Returns a mesh with the axes `data`, `fsdp` and `tensor`.
 
     It has `expert` and `context` too where they are over 1. The axes are of type Auto, so XLA
     chooses any sharding that the model does not state.
 
-        mesh = tj.make_mesh(tj.MeshConfig(fsdp=4, tensor=2))
+    Args:
+        config: The sizes of the axes. By default, `data` has all devices.
+        devices: By default, all of JAX's.
+
+    Example:
+        mesh = tj.make_mesh(tj.MeshConfig(fsdp=jax.device_count()))
     """
     devices = devices or jax.devices()
     sizes = _in_use((config or MeshConfig()).sizes(len(devices)))
@@ -178,6 +187,10 @@ def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
 
 
 def shard_batch(mesh: Mesh, batch: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-    """Turns this host's rows of a batch into global arrays that are sharded by row."""
+    """Turns this host's rows of a batch into global arrays that are sharded by row.
+
+    Example:
+        sharded = tj.shard_batch(mesh, next(experiment.batches(multiple=mesh.size)))
+    """
     by_row = sharding(mesh, (shards(mesh, "batch"),), ("batch",))
     return {name: jax.make_array_from_process_local_data(by_row, x) for name, x in batch.items()}

@@ -11,35 +11,40 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 import transformer_jax as tj
 from transformer_jax.utils.settings import Settings
 
 PACKAGE = Path(tj.__file__).parent
 NOTICE = "<!-- Written by `make docs`. Edit the docstrings. -->"
-WITH_METHODS = (
-    tj.TrainingEvent,
-    tj.Predictor,
-    tj.Run,
-    tj.Experiment,
-    tj.AttentionMaps,
-    tj.Task,
-    tj.EncoderTask,
-)
+COMMON = yaml.safe_load((Path(__file__).parent / "common.yaml").read_text("utf-8"))
+METHODS = {
+    tj.Predictor: "predict stream iter_text chat score predict_lines score_lines plot attention "
+    "export evaluate",
+    tj.Chat: "iter_text",
+    tj.AttentionMaps: "save figure page",
+    tj.Experiment: "model optimizer batches loss save",
+    tj.Tokenizer: "load encode decode pieces",
+    tj.TrainingEvent: "predict stop",
+}
+MADE_BY_THE_LIBRARY = (*METHODS, tj.UserError, tj.Task, tj.EncoderTask)
 
 
 def source_tree(thing: Any) -> Any:
     return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
 
 
+def attribute_notes(kind: type) -> Iterator[tuple[str, str]]:
+    """Each field of a class that has a string under it, with that string."""
+    for field, note in itertools.pairwise(source_tree(kind).body):
+        if isinstance(field, ast.AnnAssign) and isinstance(note, ast.Expr):
+            yield field.target.id, " ".join(note.value.value.split()).replace("|", "&#124;")
+
+
 def field_notes(config: type[Settings]) -> dict[str, str]:
-    """The string under each field."""
-    return {
-        field.target.id: " ".join(note.value.value.split())
-        for base in config.__mro__
-        if issubclass(base, Settings)
-        for field, note in itertools.pairwise(source_tree(base).body)
-        if isinstance(field, ast.AnnAssign) and isinstance(note, ast.Expr)
-    }
+    bases = (base for base in config.__mro__ if issubclass(base, Settings))
+    return dict(itertools.chain.from_iterable(map(attribute_notes, bases)))
 
 
 def choices(annotation: Any) -> list[Any]:
@@ -66,50 +71,92 @@ def settings_table(config: type[Settings], prefix: str = "") -> Iterator[str]:
     yield from sections
 
 
+def sections(docstring: str) -> dict[str, str]:
+    """The text under `Args:`, `Attributes:` and `Example:`. The opening text has the key ""."""
+    opening, *rest = re.split(r"(?m)^(Args|Attributes|Example):\n", docstring)
+    found = zip(rest[::2], rest[1::2], strict=True)
+    return {"": opening.strip()} | {title: textwrap.dedent(text).strip() for title, text in found}
+
+
+def meanings(section: str) -> dict[str, str]:
+    entries = re.findall(r"(?m)^(\w+): (.*(?:\n +.*)*)", section)
+    return {name: " ".join(text.split()) for name, text in entries}
+
+
+def table(heading: str, rows: dict[str, str]) -> Iterator[str]:
+    if rows:
+        yield from (f"| {heading} | meaning |", "|---|---|")
+        yield from (f"| `{name}` | {meaning} |" for name, meaning in rows.items())
+        yield ""
+
+
+def signature(name: str, function: Any, described: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """The call as it is written, without types, and the meaning of each of its arguments."""
+    arguments = source_tree(function).args
+    names = list(inspect.signature(function).parameters)
+    for argument in ast.walk(arguments):
+        argument.annotation = None
+    written = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(arguments))
+    known = COMMON["arguments"] | described
+    if lacking := set(names) - {"self", "cls", *known}:
+        raise ValueError(f"{name} does not describe {sorted(lacking)}. Add them under `Args:`.")
+    return f"{name}({written})", {x: known[x] for x in names if x in known}
+
+
 def entry(name: str, thing: Any, level: str) -> Iterator[str]:
-    """The signature is taken as it is written, so that it reads the same in every Python."""
-    function = thing.__init__ if inspect.isclass(thing) else inspect.unwrap(thing)
     yield from (f"{level} `{name}`", "")
-    written = None
-    if inspect.isfunction(function) and Path(inspect.getfile(function)).is_relative_to(PACKAGE):
-        written = source_tree(function)
-        arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(written.args))
-        result = "" if inspect.isclass(thing) else f" -> {ast.unparse(written.returns)}"
+    if thing is tj.Rngs:
         yield from (
-            "```text",
-            *textwrap.wrap(f"{name}({arguments}){result}", 90, subsequent_indent="    "),
-            "```",
+            "Flax's `nnx.Rngs`, which gives the starting weights. `tj.Rngs(0)` has seed 0.",
             "",
         )
-    if not thing.__module__.startswith("transformer_jax"):
-        yield from (f"Flax's `nnx.{name}`.", "")
         return
-    for tree in [source_tree(thing), *([written] if written and inspect.isclass(thing) else [])]:
-        yield from (text, "") if (text := ast.get_docstring(tree)) else ()
+    is_class, parts = inspect.isclass(thing), sections(ast.get_docstring(source_tree(thing)) or "")
+    function = thing.__init__ if is_class else inspect.unwrap(thing)
+    is_ours = inspect.isfunction(function) and function.__code__.co_filename.startswith(
+        str(PACKAGE)
+    )
+    call, arguments = "", {}
+    if is_ours and thing not in MADE_BY_THE_LIBRARY:
+        call, arguments = signature(name, function, meanings(parts.get("Args", "")))
+        yield from ("```text", *textwrap.wrap(call, 90, subsequent_indent="    "), "```", "")
+    yield from (parts[""], "") if parts[""] else ()
+    yield from table("argument", arguments)
+    if is_class and not issubclass(thing, Settings):
+        notes = dict(attribute_notes(thing))
+        yield from table("field", meanings(parts.get("Attributes", "")) | notes)
+    if "Example" in parts:
+        yield from ("```python", parts["Example"], "```", "")
+    elif not re.search(r"Task\.|\.__call__", name):  # Their class has the example.
+        raise ValueError(f"{name} has no `Example:`.")
+
+
+def methods(thing: Any) -> Iterator[tuple[str, Any]]:
+    if not inspect.isclass(thing) or thing is tj.Rngs:
+        return
+    if any("__call__" in vars(x) for x in thing.__mro__) and thing not in (tj.Encoder, tj.Decoder):
+        yield "__call__", thing.__call__
+    names = vars(thing) if thing in (tj.Task, tj.EncoderTask) else METHODS.get(thing, "").split()
+    for name in names:
+        member = getattr(vars(thing)[name], "__func__", vars(thing)[name])
+        if inspect.isfunction(member) and member.__doc__ and not name.startswith("_"):
+            yield name, member
 
 
 def api() -> Iterator[str]:
     for name in tj.__all__:
-        thing = getattr(tj, name)
-        yield from entry(name, thing, "##")
-        if thing is not tj.Rngs and any(
-            "__call__" in vars(x) for x in getattr(thing, "__mro__", ())
-        ):
-            yield from entry(f"{name}.__call__", thing.__call__, "###")
-        for own, member in vars(thing).items() if thing in WITH_METHODS else ():
-            member = getattr(member, "__func__", member)
-            if inspect.isfunction(member) and member.__doc__ and not own.startswith("_"):
-                yield from entry(f"{name}.{own}", member, "###")
+        yield from entry(name, getattr(tj, name), "##")
+        for method, member in methods(getattr(tj, name)):
+            yield from entry(f"{name}.{method}", member, "###")
 
 
 def pages() -> dict[str, str]:
     settings = (
         "These are the defaults under a preset. [Runs](runs.md#configs) says how to set them."
     )
-    names = "Each name is `tj.NAME` after `import transformer_jax as tj`."
     parts = {
         "settings.md": ["# Settings", "", NOTICE, "", settings, "", *settings_table(tj.Config)],
-        "api.md": ["# Python API", "", NOTICE, "", names, "", *api()],
+        "api.md": ["# Python API", "", NOTICE, "", COMMON["opening"], *api()],
     }
     return {name: "\n".join(lines).rstrip() + "\n" for name, lines in parts.items()}
 

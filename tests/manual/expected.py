@@ -258,6 +258,10 @@ def check_snippets(page, variables, values):
         assert (variables["tokens"].shape, list(variables["lengths"])) == ((1, 8), [8])
     elif page == "pretrained":
         assert [type(value) for value in values] == [str] * 3
+    elif page == "api":
+        assert variables["text"] == "A dog runs."
+        assert "model.width" in variables["advice"]
+        assert variables["losses"] == [row["loss"] for row in tiny.rows("runs/ende")]
     elif page == "generating":
         _check_generating(**variables)
     elif page == "extending":

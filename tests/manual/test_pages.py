@@ -82,12 +82,15 @@ def run_command(program, line, capsys):
 
 
 def run_snippet(code, variables):
-    """Yields the value of each statement that is an expression."""
+    """Yields the value of each expression, and checks each shape that a comment gives."""
+    lines = code.splitlines()
     for statement in ast.parse(code).body:
         if isinstance(statement, ast.Expr):
             yield eval(ast.unparse(statement), variables)
         else:
             exec(ast.unparse(statement), variables)
+        if shape := re.search(r"^(\w+) = .*# (\[[\d, ]+\])$", lines[statement.lineno - 1]):
+            assert str(list(variables[shape[1]].shape)) == shape[2], shape[0]
 
 
 @pytest.mark.manual
@@ -97,7 +100,7 @@ def test_a_pages_commands_and_snippets_give_what_they_should(page, workshop, cap
         shutil.copytree(workshop, "runs/persian")
     variables, values = {"article": "we go"}, []
     for language, code in BLOCK.findall(page.read_text("utf-8")):
-        if language == "python" and "cli.main()" not in code:
+        if language == "python" and not re.search(r"cli\.main\(\)|lm_eval\.", code):
             values += run_snippet(code, variables)
         for program, line, _ in COMMAND.findall(code.replace("\\\n", " ")):
             run_command(program, line, capsys)

@@ -51,7 +51,11 @@ DUMP_SETTINGS = 50
 
 
 class Config(Setup):
-    """All [settings](settings.md) of a run, in sections. `load_config` makes one."""
+    """All [settings](settings.md) of a run, in sections. `load_config` makes one.
+
+    Example:
+        config = tj.Config(task="language-model", model={"layers": 2})
+    """
 
     precision: Precision = "auto"
     """The type of the operands of matrix products. `int8` is for predict and evaluate."""
@@ -107,11 +111,15 @@ class _Layer(NamedTuple):
 
 
 def load_config(source: Source | Config, overrides: Overrides | None = None) -> Config:
-    """Builds a config from a preset's name, a YAML file or another config.
+    """Builds a config. An unknown key is refused, and so is one that the model would ignore.
 
-    `overrides` maps dotted keys to values, as in `load_config("translation", {"model.layers": 6})`.
     What follows from `model.pretrained` overrides a preset, and the user's settings override both.
-    An unknown key is refused, and so is a `model.*` key that the chosen model would ignore.
+
+    Args:
+        source: A preset's name, a YAML file or another config.
+
+    Example:
+        config = tj.load_config("translation", {"model.layers": 6})
     """
     layers = (
         [_Layer(source.flat(), False, True)]

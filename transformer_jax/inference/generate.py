@@ -30,12 +30,16 @@ def generate(
     start: int = 0,
     **options: Any,
 ) -> Generated:
-    """Continues prompts, or with an encoder-decoder, writes a target after the `start` token.
+    """Generates on token ids, in one compiled program that can be called under `jax.jit`.
 
-    `real` is 0 at padding, on either side. The options are the `decode.*` settings. It is one
-    compiled program for the whole batch, and can be called under `jax.jit`.
+    It returns `tokens`, with any end token and then zeros, and their `lengths`.
 
-        tokens, lengths = tj.generate(model, jnp.array([[1, 2, 3]]), max_new_tokens=8, beams=2)
+    Args:
+        ids: The prompts of a language model, or the sources of an encoder-decoder.
+        start: The token after which an encoder-decoder writes.
+
+    Example:
+        tokens, lengths = tj.generate(model, ids, max_new_tokens=8, beams=2)
     """
     config = DecodeConfig().updated(**options)
     forced = config.forced_first_token or 0, config.forced_last_token or 0

@@ -47,9 +47,22 @@ class BlockOutput(NamedTuple):
 class Block(nnx.Module):
     """A mixer, cross-attention if there is any, and a feed-forward layer, each on a residual.
 
-    Each has a norm before it, or without `pre_norm`, after its residual sum. `output_norms` adds
-    one on its output, before that sum. The feed-forward layer returns its output, or that and a
-    dictionary of auxiliary losses.
+    Args:
+        mixer: The part that moves information between tokens, such as a `MultiHeadAttention`.
+        feed_forward: It returns its output, or that and a dict of auxiliary losses.
+        norm: A function that makes a new norm.
+        cross_attention: Attention to an encoder's output.
+        pre_norm: Each norm comes before its part. Otherwise it comes after the residual sum.
+        output_norms: A further norm on each part's output, before that sum.
+        residual: Whether a part's output is added to its input, or replaces it.
+        residual_multiplier: A factor on each part's output.
+        dropout: The share of each part's output that is dropped.
+        embedding_skip: In a stack, the block starts from a learned mix with the stack's input.
+        remat_feed_forward: The gradient computes the feed-forward layer again, to save memory.
+
+    Example:
+        block = tj.Block(attention, tj.FeedForward(32, 128, rngs=rngs), norm=lambda: tj.RMSNorm(32))
+        y = block(x, mask=tj.causal_mask())  # [2, 5, 32]
     """
 
     def __init__(
@@ -124,6 +137,11 @@ class Block(nnx.Module):
         cross_mask: Mask | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
+        """Returns the residual stream after the block.
+
+        Args:
+            cross_mask: A `Mask` over the encoder's output.
+        """
         source = None if encoded is None else (self.project_source(encoded), cross_mask or Mask())
         return self.run(x, Layout.of(mask), source, dropout_key=dropout_key).hidden
 

@@ -33,7 +33,17 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class FeedForward(nnx.Module):
-    """down(f(up x)), or when gated, down(f(gate x) * up x). Gated SiLU is SwiGLU."""
+    """down(f(up x)), or when gated, down(f(gate x) * up x). Gated SiLU is SwiGLU.
+
+    Args:
+        hidden: The features between `up` and `down`.
+        activation: f, which is `relu`, `squared_relu`, `gelu`, `gelu_tanh` or `silu`.
+        gated: Whether there is a `gate`.
+        bias: Whether the matrices have biases.
+
+    Example:
+        y = tj.FeedForward(32, 128, activation="silu", gated=True, rngs=rngs)(x)  # [2, 5, 32]
+    """
 
     def __init__(
         self,
@@ -48,7 +58,6 @@ class FeedForward(nnx.Module):
         experts: int = 0,
         compute: Compute = DEFAULT,
     ) -> None:
-        """With `experts`, it holds the weights of that many layers, as `Linear` does."""
         linear = functools.partial(Linear, bias=bias, experts=experts, compute=compute, rngs=rngs)
         inside = None if experts else "hidden"  # A device holds whole experts.
         self.gate = linear(width, hidden, axes=("embed", inside)) if gated else None

@@ -155,7 +155,20 @@ def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 class Linear(nnx.Module):
-    """x Wᵀ + b. W is [outputs, inputs], and starts with Glorot's variance, or at zero."""
+    """x Wᵀ + b. W is [outputs, inputs], and starts with Glorot's variance, or at zero.
+
+    Args:
+        inputs: The features of x.
+        outputs: The features of the result.
+        bias: Whether there is a b.
+        zero: Whether W starts at zero.
+        axes: The logical axes of the inputs and of the outputs, by which a mesh splits W.
+        role: How optimizers, LoRA and int8 treat W. A layer outside the blocks has `Role.MATRIX`.
+        to_residual: Marks a branch's last layer, whose result has the residual stream's type.
+
+    Example:
+        y = tj.Linear(32, 8, rngs=rngs)(x)  # [2, 5, 8]
+    """
 
     def __init__(
         self,
@@ -171,12 +184,7 @@ class Linear(nnx.Module):
         experts: int = 0,
         compute: Compute = DEFAULT,
     ) -> None:
-        """`axes` names the logical axes of the inputs and of the outputs.
-
-        `role` is the matrix's: a layer outside the blocks passes `Role.MATRIX`. `to_residual` marks
-        the last layer of a branch, whose result has the type of the residual stream. With
-        `experts`, each weight has a leading axis of that size, and a slice along it can be called.
-        """
+        """With `experts`, each weight has a leading axis, and a slice along it can be called."""
         stack, stack_axes = ((experts,), ("experts",)) if experts else ((), ())
         shape, deviation = (*stack, inputs, outputs), math.sqrt(2 / (inputs + outputs))
         initial = jnp.zeros(shape) if zero else uniform(rngs, shape, deviation)

@@ -14,7 +14,11 @@ Vectors = Float[Array, "*batch width"]
 
 
 class RMSNorm(nnx.Module):
-    """x / sqrt(mean(x²) + epsilon), times a learned scale."""
+    """x / sqrt(mean(x²) + epsilon), times a learned scale.
+
+    Example:
+        y = tj.RMSNorm(32)(x)  # [2, 5, 32]
+    """
 
     def __init__(self, width: int, epsilon: float = 1e-5, *, keep_dtype: bool = False) -> None:
         """The result is float32, or with `keep_dtype`, of the input's type."""
@@ -32,7 +36,14 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(RMSNorm):
-    """RMSNorm of the centred input, plus a learned bias unless `bias` is False."""
+    """RMSNorm of the centred input, plus a learned bias.
+
+    Args:
+        bias: Whether it has that bias.
+
+    Example:
+        y = tj.LayerNorm(32)(x)  # [2, 5, 32]
+    """
 
     def __init__(
         self, width: int, epsilon: float = 1e-5, *, bias: bool = True, keep_dtype: bool = False

@@ -34,8 +34,12 @@ def sinusoidal_positions(
 ) -> Float[Array, "*batch width"]:
     """PE[2i] = sin(position / 10000^(2i / width)), and PE[2i + 1] is its cosine.
 
-    The layout `halves`, which is Marian's, has all sines before the cosines. So has `fairseq`,
-    whose positions count from 2, and whose last frequency is exactly 1 / 10000.
+    Args:
+        layout: `pairs` is as above. `halves`, which is Marian's, has all sines before the cosines.
+            So has `fairseq`, whose positions count from 2, and whose last frequency is 1 / 10000.
+
+    Example:
+        y = x + tj.sinusoidal_positions(jnp.arange(5), 32)
     """
     rates = frequencies(width)
     if layout == "fairseq":
@@ -58,7 +62,14 @@ def grid_positions(
 
 
 class LearnedPositions(nnx.Module):
-    """One learned vector for each position."""
+    """One learned vector for each position.
+
+    Args:
+        length: The number of positions.
+
+    Example:
+        y = x + tj.LearnedPositions(16, 32, rngs=rngs)(jnp.arange(5))
+    """
 
     def __init__(self, length: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.table = weight(
@@ -113,7 +124,15 @@ class RoPE:
 def rotary_positions(
     positions: Int[Array, "#batch length"], depth: int, base: float = 10_000.0
 ) -> RoPE:
-    """RoPE for heads of size `depth`. Call the result on queries and on keys."""
+    """Returns RoPE, as a function that rotates queries or keys.
+
+    Args:
+        depth: The features of one head.
+        base: The slowest pair of features turns by about 1 / base for each position.
+
+    Example:
+        y = attention(x, rotary=tj.rotary_positions(jnp.arange(5)[None], 8))
+    """
     return RoPE.at(positions, frequencies(depth, base))
 
 
@@ -154,7 +173,14 @@ def alibi(ahead: Int[Array, "*shape"], heads: int) -> Float[Array, "*shape heads
     """ALiBi (Press et al., 2022): each head's scores fall with distance, at a slope of its own.
 
     With n heads, a power of two, the slopes are 2^(-8/n), 2^(-16/n) and so on. Further heads take
-    every other slope of the next power of two. `ahead` is a key's position less the query's.
+    every other slope of the next power of two.
+
+    Args:
+        ahead: A key's position less the query's.
+
+    Example:
+        bias = tj.alibi(jnp.arange(5) - jnp.arange(5)[:, None], heads=4)  # [5, 5, 4]
+        y = attention(x, bias=bias.transpose(2, 0, 1)[None])
     """
     n = 2 ** (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5])

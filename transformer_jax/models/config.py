@@ -39,7 +39,11 @@ def shortest_turns(names: Sequence[str]) -> str:
 
 
 class ModelConfig(Settings):
-    """The `model.*` [settings](settings.md#model)."""
+    """The `model.*` [settings](settings.md#model).
+
+    Example:
+        shape = tj.ModelConfig(layers=1, width=32, heads=4)
+    """
 
     pretrained: str | None = None
     """A run folder, a Hugging Face folder or a hub name to start from. It decides the shape."""

@@ -43,7 +43,12 @@ class BoxHead(nnx.Module):
 
 
 class Detr(nnx.Module):
-    """A ResNet, an encoder, and a decoder whose queries each find an object or none."""
+    """A ResNet, an encoder, and a decoder whose queries each find an object or none.
+
+    Example:
+        small = shape.replace(resnet=(1, 1, 1, 1), resnet_width=2, queries=4)
+        logits, boxes = tj.Detr(small, 10, rngs=rngs)(pixels)  # [2, 4, 11] and [2, 4, 4]
+    """
 
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT
@@ -66,7 +71,13 @@ class Detr(nnx.Module):
     def __call__(
         self, pixels: Pixels, sizes: Int[Array, "batch 2"] | None = None, *, dropout_key: Key = None
     ) -> Detections:
-        """`sizes` has each picture's height and width, if it is padded below and to the right."""
+        """Returns each query's `logits`, of which the last is "no object", and its box.
+
+        A box is its centre's x and y, its width and its height, as shares of the picture.
+
+        Args:
+            sizes: Each picture's height and width, if it is padded below and to the right.
+        """
         keys, batch, width = split(dropout_key, 2), len(pixels), self.config.width
         sizes = jnp.tile(jnp.array(pixels.shape[1:3]), (batch, 1)) if sizes is None else sizes
         inside = jnp.all(jnp.stack(jnp.indices(pixels.shape[1:3]), -1) < sizes[:, None, None], -1)

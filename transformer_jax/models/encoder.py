@@ -88,9 +88,15 @@ class WordHead(nnx.Module):
 class TextEncoder(nnx.Module):
     """An encoder of text, such as BERT, with an optional head.
 
-    The head `classes` gives `labels` logits for each text. `tags` and `spans` give them for each
-    token, and `words` gives each token logits over the vocabulary. With `config.backbone`, the
-    body is that of a language model or of an encoder-decoder, under the same names.
+    With `config.backbone`, the body is that of a language model or of an encoder-decoder.
+
+    Args:
+        head: `classes` gives logits for each text, `tags` and `spans` for each token, and `words`
+            gives each token logits over the vocabulary.
+        labels: The number of classes or tags.
+
+    Example:
+        logits = tj.TextEncoder(shape, 100, "classes", labels=3, rngs=rngs)(ids)  # [2, 3]
     """
 
     def __init__(
@@ -137,7 +143,11 @@ class TextEncoder(nnx.Module):
         *,
         dropout_key: Key = None,
     ) -> Array:
-        """Logits for each text or for each token. Without a head, each token's vector."""
+        """Logits for each text or for each token. Without a head, each token's vector.
+
+        Args:
+            types: Which text of a pair each token belongs to, as 0 or 1.
+        """
         keys = split(dropout_key, 2)
         if self.kind != "classes":
             return self.logits(self.hidden(ids, segments, types, dropout_key=keys[0]), keys[1])

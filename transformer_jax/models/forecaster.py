@@ -30,6 +30,10 @@ class Forecaster(nnx.Module):
     """Predicts quantiles of a series' next `horizon` steps from its last `context` steps.
 
     Each input is standardised by its mean and deviation, so level and unit do not matter.
+
+    Example:
+        forecaster = tj.Forecaster(shape.replace(context=32, patch_size=8, horizon=6), rngs=rngs)
+        quantiles = forecaster(jnp.ones((2, 32)))  # [2, 6, 5]
     """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, compute: Compute = DEFAULT) -> None:
@@ -48,6 +52,11 @@ class Forecaster(nnx.Module):
     def __call__(
         self, past: Float[Array, "batch context"], *, dropout_key: Key = None
     ) -> Float[Array, "batch horizon quantiles"]:
+        """Returns the quantiles of each coming step.
+
+        Args:
+            past: Each series' last `context` values.
+        """
         keys, stem, rate = split(dropout_key, 3), self.encoder_stem, self.config.dropout
         mean, deviation = past.mean(axis=1, keepdims=True), past.std(axis=1, keepdims=True) + 1e-5
         x = stem.patches(((past - mean) / deviation)[:, patch_steps(self.config)])

@@ -28,6 +28,12 @@ def register_feed_forward(module: Module) -> Module:
 
     It is built as `Layer(config, compute=compute, rngs=rngs)`, and maps each token's vector to
     another. It may also return a dict of losses, summed over the tokens, which training adds.
+
+    Example:
+        @tj.register_feed_forward
+        class OneMatrix(tj.Linear):
+            def __init__(self, config, *, compute, rngs):
+                super().__init__(config.width, config.width, compute=compute, rngs=rngs)
     """
     return _register(module, FEED_FORWARDS, ())
 
@@ -36,6 +42,9 @@ def register_norm(module: Module) -> Module:
     """Lets `model.norm` choose an NNX module by the name of its class.
 
     It is built as `Norm(width, epsilon=epsilon, rngs=rngs)`, as Flax's own norms are.
+
+    Example:
+        tj.register_norm(nnx.RMSNorm)
     """
     return _register(module, NORMS, BUILT_IN_NORMS)
 
@@ -47,6 +56,15 @@ def register_mixer(module: Module) -> Module:
     [batch, length, width] and a `Mask`. To generate, it is called again on all tokens so far. If
     it defines `initial_state(rows)`, a tuple of arrays, then `step(x, state)` is called instead,
     with one vector for each row, and returns its output and the next state.
+
+    Example:
+        @tj.register_mixer
+        class Alone(nnx.Module):
+            def __init__(self, config, *, compute, rngs):
+                self.output = tj.Linear(config.width, config.width, compute=compute, rngs=rngs)
+
+            def __call__(self, x, mask):
+                return self.output(x)
     """
     return _register(module, MIXERS, (*custom.BUILT_IN, *custom.REGISTERED))
 

@@ -14,7 +14,11 @@ from transformer_jax.utils.flax import nnx
 
 
 class EncoderBlock(Block):
-    """Self-attention and a feed-forward layer."""
+    """Self-attention and a feed-forward layer.
+
+    Example:
+        y = tj.EncoderBlock(32, heads=4, rngs=rngs)(x)  # [2, 5, 32]
+    """
 
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs, **settings: Any) -> None:
         config = ModelConfig(width=width, heads=heads, positions="none", **settings)
@@ -22,7 +26,11 @@ class EncoderBlock(Block):
 
 
 class DecoderBlock(Block):
-    """Causal self-attention, cross-attention and a feed-forward layer."""
+    """Causal self-attention, cross-attention and a feed-forward layer.
+
+    Example:
+        y = tj.DecoderBlock(32, heads=4, rngs=rngs)(x, encoded)  # [2, 5, 32]
+    """
 
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs, **settings: Any) -> None:
         config = ModelConfig(width=width, heads=heads, positions="none", **settings)
@@ -36,6 +44,11 @@ class DecoderBlock(Block):
         mask: Mask | None = None,
         **options: Any,
     ) -> Vectors:
+        """As a `Block`, but any mask is made causal.
+
+        Args:
+            options: `cross_mask` and `dropout_key`.
+        """
         mask = causal_mask() if mask is None else Mask(True, mask.query_segments, mask.key_segments)
         return super().__call__(x, encoded, mask=mask, **options)
 
@@ -62,7 +75,11 @@ class _StackWithPositions(Stack):
 
 
 class Encoder(_StackWithPositions):
-    """A stack of blocks. Any setting of `ModelConfig` may be given."""
+    """A stack of blocks, which adds its positions. It is called on vectors and their segment ids.
+
+    Example:
+        encoded = tj.Encoder(layers=1, width=32, heads=4, rngs=rngs)(x)  # [2, 5, 32]
+    """
 
     def __init__(
         self, layers: int, width: int, heads: int, *, rngs: nnx.Rngs, **settings: Any
@@ -72,7 +89,14 @@ class Encoder(_StackWithPositions):
 
 
 class Decoder(_StackWithPositions):
-    """A causal stack. With `cross=False` it needs no encoder."""
+    """A causal stack. It is called like `Encoder`, and also with `encoded` and `encoded_segments`.
+
+    Args:
+        cross: Whether it attends to an encoder's output.
+
+    Example:
+        y = tj.Decoder(layers=1, width=32, heads=4, rngs=rngs)(x, encoded=encoded)  # [2, 5, 32]
+    """
 
     def __init__(
         self,

@@ -123,7 +123,12 @@ class DecoderStep(nnx.Module):
 
 
 class RecurrentEncoderDecoder(nnx.Module):
-    """A translator of GRU or LSTM cells, with the same interface as `EncoderDecoder`."""
+    """A translator of GRU or LSTM cells, with the same interface as `EncoderDecoder`.
+
+    Example:
+        cells = tj.ModelConfig(layers=1, width=32, recurrent="gru", alignment="bahdanau")
+        logits = tj.RecurrentEncoderDecoder(cells, 100, rngs=rngs)(ids, ids)  # [2, 5, 100]
+    """
 
     has_encoder: ClassVar[bool] = True
 

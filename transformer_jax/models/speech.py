@@ -22,7 +22,12 @@ Sound = Float[Array, "batch frames mel_bins"]
 
 
 class SpeechToText(Generator):
-    """Whisper's architecture: an encoder of spectrograms, and a decoder of text."""
+    """Whisper's architecture: an encoder of spectrograms, and a decoder of text.
+
+    Example:
+        listener = tj.SpeechToText(shape.replace(sound_tokens=8), 100, rngs=rngs)
+        logits = listener(jnp.zeros((2, 16, 80)), ids)  # [2, 5, 100]
+    """
 
     has_encoder: ClassVar[bool] = True
 
@@ -39,6 +44,11 @@ class SpeechToText(Generator):
         self.encoder = Stack(config, compute=compute, rngs=rngs)
 
     def __call__(self, sound: Sound, ids: Ids) -> Logits:
+        """Returns the logits of each next token of the text.
+
+        Args:
+            sound: Log-mel spectrograms, of [batch, frames, mel_bins].
+        """
         return self.logits(self.hidden(self.encode(sound), ids))
 
     def encode(self, sound: Sound, dropout_key: Key = None) -> Vectors:

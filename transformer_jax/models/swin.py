@@ -102,7 +102,12 @@ class Stage(nnx.Module):
 
 
 class Swin(nnx.Module):
-    """Classifies a picture in stages of shifted windows."""
+    """Classifies a picture in stages of shifted windows.
+
+    Example:
+        stages = patches.replace(patch_size=4, stages=(1, 1), window=4)
+        logits = tj.Swin(stages, 10, rngs=rngs)(pixels)  # [2, 10]
+    """
 
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT

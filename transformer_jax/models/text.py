@@ -166,7 +166,8 @@ class Generator(nnx.Module):
 class LanguageModel(Generator):
     """A decoder-only model, which gives each position the logits of the next token.
 
-    `segments` marks padding with 0, and numbers the examples that are packed in a row.
+    Example:
+        logits = tj.LanguageModel(shape, 100, rngs=rngs)(ids)  # [2, 5, 100]
     """
 
     has_encoder: ClassVar[bool] = False
@@ -205,7 +206,11 @@ class LanguageModel(Generator):
 
 
 class EncoderDecoder(Generator):
-    """The Transformer of 2017. Source and target share their token vectors."""
+    """The Transformer of 2017. Source and target share their token vectors.
+
+    Example:
+        logits = tj.EncoderDecoder(shape, 100, rngs=rngs)(ids, ids)  # [2, 5, 100]
+    """
 
     has_encoder: ClassVar[bool] = True
 
@@ -225,7 +230,11 @@ class EncoderDecoder(Generator):
         *,
         dropout_key: Key = None,
     ) -> Logits:
-        """`ids` is the decoder's input: the start token, then the target without its last token."""
+        """Returns the logits of each next token of the target.
+
+        Args:
+            ids: The decoder's input: the start token, then the target without its last token.
+        """
         hidden = self.hidden(source, ids, source_segments, segments, dropout_key=dropout_key)
         return self.logits(hidden)
 

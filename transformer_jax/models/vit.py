@@ -46,7 +46,12 @@ class PatchStem(nnx.Module):
 
 
 class VisionTransformer(nnx.Module):
-    """Classifies a picture from its patches."""
+    """Classifies a picture from its patches.
+
+    Example:
+        patches, pixels = shape.replace(image_size=32, patch_size=8), jnp.zeros((2, 32, 32, 3))
+        logits = tj.VisionTransformer(patches, 10, rngs=rngs)(pixels)  # [2, 10]
+    """
 
     def __init__(
         self, config: ModelConfig, classes: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT

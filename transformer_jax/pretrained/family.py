@@ -87,6 +87,13 @@ class Family:
     """The tables that map a published architecture to our settings and weights, and back.
 
     A subclass registers itself under its `name`, which is the `model_type` in `config.json`.
+
+    Example:
+        from transformer_jax.pretrained.llama import Llama
+
+        class Aquila(Llama):
+            name = "aquila"
+            architectures = {"language-model": "AquilaForCausalLM"}
     """
 
     name: ClassVar[str]

@@ -29,14 +29,29 @@ MOST_TICKS = 100
 
 @dataclasses.dataclass(frozen=True)
 class AttentionMaps:
-    """A model's attention on one input. A notebook shows it as the page."""
+    """A model's attention on one input. A notebook shows it as the page.
 
-    views: list[View]
+    Attributes:
+        views: One for each of `encoder`, `decoder` and `cross` that the model has. Each has that
+            `name`, its `queries` and `keys`, and `weights` of [layers, heads, queries, keys].
+
+    Example:
+        cross_weights = maps.views[-1].weights
+    """
+
+    views: list[View] = dataclasses.field(repr=False)
 
     def save(
         self, path: str | os.PathLike[str], layer: int | None = None, head: int | None = None
     ) -> None:
-        """Writes the interactive page if the path ends in .html, and otherwise the figure."""
+        """Writes the interactive page if the path ends in .html, and otherwise the figure.
+
+        Args:
+            path: A file that ends in `.html`, `.png`, `.svg` or `.pdf`.
+
+        Example:
+            maps.save("attention.png", layer=0)
+        """
         path = os.fspath(path)
         if pictures.check_suffix(path, SUFFIXES) == ".html":
             pictures.write_page(self.page(layer, head), path)
@@ -44,7 +59,11 @@ class AttentionMaps:
             pictures.save(self.figure(layer, head), path)
 
     def figure(self, layer: int | None = None, head: int | None = None) -> "Figure":
-        """A heat map of each view. By default, of its last layer and the mean of its heads."""
+        """A heat map of each view. By default, of its last layer and the mean of its heads.
+
+        Example:
+            figure = maps.figure(head=0)
+        """
         shown = self._having(layer, head)
         sizes = [
             (5.0, 5.0) if v.patches else (_inches(v.keys), _inches(v.queries)) for v, _ in shown
@@ -70,7 +89,11 @@ class AttentionMaps:
         return figure
 
     def page(self, layer: int | None = None, head: int | None = None) -> str:
-        """A self-contained HTML page, which opens on the given layer and head."""
+        """A self-contained HTML page, which opens on the given layer and head.
+
+        Example:
+            html = maps.page()
+        """
         starts = {view.name: index for view, index in self._having(layer, head)}
         views = [_as_json(view) | {"layer": starts.get(view.name)} for view in self.views]
         return pictures.render("attention.html", data={"views": views, "head": head})

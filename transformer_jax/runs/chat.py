@@ -14,12 +14,15 @@ log = logging.getLogger(__name__)
 
 
 class Chat:
-    """A conversation, as `Predictor.chat` returns it. `messages` is its history, and may be edited.
+    """A conversation, as `Predictor.chat` returns it.
 
     It keeps the model's cache, so each turn reads only what is new.
 
-        chat = tj.load("HuggingFaceTB/SmolLM2-135M-Instruct").chat()
-        chat("Name a colour."), chat("And another?")
+    Attributes:
+        messages: The history, as dicts with `role` and `content`. It may be edited.
+
+    Example:
+        chat = assistant.chat(max_new_tokens=8)
     """
 
     def __init__(
@@ -35,9 +38,13 @@ class Chat:
         """The earliest turns, which the model no longer reads."""
 
     def __call__(self, text: str, write: Write | None = None) -> str:
-        """Returns the reply to a message. `write` is given the reply piece by piece as it comes.
+        """Returns the reply to a message. Both join the history once the reply is complete.
 
-        Both join the history once the reply is complete.
+        Args:
+            write: A function that is given the reply piece by piece, as it comes.
+
+        Example:
+            reply = chat("Name a colour.")
         """
         if not isinstance(text, str):
             raise UserError(f"A message is a text, and this is a {type(text).__name__}.")
@@ -53,7 +60,11 @@ class Chat:
         return "".join(pieces)
 
     def iter_text(self, text: str) -> Iterator[str]:
-        """Yields the reply to a message in pieces, as it is generated."""
+        """Yields the reply to a message in pieces, as it is generated.
+
+        Example:
+            reply = "".join(chat.iter_text("And another?"))
+        """
         return iterate(lambda write: self(text, write))
 
     def _fitted(self, messages: list[Message]) -> list[Message]:

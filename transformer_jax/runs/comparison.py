@@ -16,12 +16,17 @@ from transformer_jax.utils.storage import DamagedFileError
 
 
 def compare(runs: Sequence[Source], out: Source) -> None:
-    """Writes an HTML page to `out` with the runs' curves, scores and differing settings.
+    """Writes an HTML page with several runs' curves, scores and differing settings.
 
     Translators with the same validation split are also tested against the first of them, by
     sacreBLEU's paired bootstrap.
 
-        tj.compare(["runs/small", "runs/large"], "comparison.html")
+    Args:
+        runs: Their folders.
+        out: The page's file.
+
+    Example:
+        tj.compare(["runs/notes", "runs/cooled"], "comparison.html")
     """
     pictures.check_suffix(os.fspath(out), (".html",))
     folders = {folder.path: folder for folder in map(RunFolder, runs)}

@@ -65,7 +65,14 @@ def sized(config: Config, device: Device, count: int) -> Config:
 class Experiment:
     """A config with its data, as `prepare` returns it.
 
-    `steps` is the run's length. Only `train` can time a run, so `train.minutes` does not set it.
+    Attributes:
+        config: The settings, with those that were chosen to suit the data.
+        task: The `Task`.
+        tokenizer: Its `Tokenizer`, if it reads text.
+        steps: The run's length. Only `train` can time a run, so `train.minutes` does not set it.
+
+    Example:
+        width = experiment.config.model.width
     """
 
     def __init__(self, config: Config, resumed: TaskAssets | None = None) -> None:
@@ -114,25 +121,44 @@ class Experiment:
         )
 
     def model(self, mesh: Mesh | None = None) -> Any:
-        """The model that the trainer would start from: on one device, or sharded on a mesh."""
+        """The model that the trainer would start from: on one device, or sharded on a mesh.
+
+        Example:
+            model = experiment.model()
+        """
         trainer = self.trainer(mesh or sharding.make_mesh(devices=jax.local_devices()[:1]))
         weights = trainer.initial_state(self.pretrained_weights(trainer)).weights
         return trainer.blueprint.merge(weights if mesh else jax.device_put(jax.device_get(weights)))
 
     def optimizer(self) -> optax.GradientTransformation:
-        """The trainer's Optax optimizer, for the whole model. Frozen weights get no updates."""
+        """The trainer's Optax optimizer, for the whole model. Frozen weights get no updates.
+
+        Example:
+            optimizer_state = experiment.optimizer().init(model)
+        """
         trainer = self.trainer(sharding.make_mesh())
         frozen = {name: name not in trainer.trained for name in trainer.blueprint.shapes}
         mask = trainer.blueprint.merge(frozen)
         return optax.selective_transform(trainer.optimizer, freeze_mask=mask)
 
     def batches(self, multiple: int = 1) -> Iterator[Arrays]:
-        """The trainer's batches in order, each padded to a multiple of `multiple` rows."""
+        """Yields the trainer's batches in order.
+
+        Args:
+            multiple: Each is padded to a multiple of this many rows, such as the number of devices.
+
+        Example:
+            batch = next(experiment.batches())
+        """
         batches = self.data.batches
         return stream(batches, 0, self.steps, lambda rows: np.arange(rows + -rows % multiple))
 
     def loss(self, model: nnx.Module, batch: Batch, dropout_key: Key = None) -> Loss:
-        """The loss summed over a batch, with its weight. Dropout is on if there is a key."""
+        """The loss summed over a batch, with its weight. Dropout is on if there is a key.
+
+        Example:
+            gradients = jax.grad(lambda model: experiment.loss(model, batch).objective)(model)
+        """
         return training_loss(
             self.task, model, batch, dropout_key, self.config.train.label_smoothing
         )
@@ -142,6 +168,12 @@ class Experiment:
         """Writes a model's weights into a new folder that `load` opens.
 
         `load` builds the model from the config, so one with other weights or shapes is refused.
+
+        Args:
+            out: A new folder.
+
+        Example:
+            experiment.save(model, "runs/own-loop")
         """
         folder, files = RunFolder(out), self.task.files(self.data)
         weights = {n: x for n, x in weights_of(model).items() if not n.startswith(REFERENCE)}

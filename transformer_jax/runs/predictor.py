@@ -44,10 +44,18 @@ MOST_KEPT_INPUTS = 4
 
 
 class Predictor:
-    """A trained model, as `load` returns it. `model` is the Flax module.
+    """A trained model, as `load` returns it. Several threads may call it at once.
 
-    Call it on an input or a list of inputs, as in `tj.load("runs/en-de")("A dog.", beams=4)`.
-    Several threads may call it at once. `draft` is the module of `decode.draft`, if there is one.
+    Attributes:
+        model: The Flax module.
+        tokenizer: Its `Tokenizer`, if it reads text.
+        config: Its settings, as a `Config`.
+        task: Its `Task`.
+        mesh: The devices that it is on.
+        draft: The module of `decode.draft`, if there is one.
+
+    Example:
+        translator = tj.load(run)
     """
 
     def __init__(self, config: Config, task: Task, origin: Origin) -> None:
@@ -88,12 +96,20 @@ class Predictor:
         return predictor
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
-        """An output for an input, or a list for a list. Options are the `decode.*` settings."""
+        """Returns an output for an input, or a list for a list.
+
+        Example:
+            translations = translator(["A dog runs.", "A cat sleeps."], beams=2)
+        """
         outputs = [self.task.brief(result) for result in self.predict(inputs, **options)]
         return outputs[0] if self.task.is_one(inputs) else outputs
 
     def predict(self, inputs: Any, **options: Any) -> list[Result]:
-        """The whole result for each input, as `predict --json` prints it."""
+        """Returns a dict for each input with the whole result, as `predict --json` prints it.
+
+        Example:
+            logprob = translator.predict("A dog runs.")[0]["logprob"]
+        """
         numbered = dict(enumerate(self._listed(inputs)))
         return self._results(numbered, self._decode(options)) if numbered else []
 
@@ -130,7 +146,11 @@ class Predictor:
         return "\n".join(found)
 
     def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
-        """Writes one input's output as it is generated, by default to standard output."""
+        """Writes one input's output as it is generated.
+
+        Example:
+            assistant.stream("Once upon a time", max_new_tokens=8)
+        """
         write = write or functools.partial(print, end="", flush=True, file=sys.stdout)
         decode = self._decode(options)
         if echo := self.task.echo(given, decode):
@@ -142,8 +162,8 @@ class Predictor:
 
         Generation goes no further than the pieces that are taken.
 
-            for piece in model.iter_text("Once upon a time", stop="."):
-                print(piece, end="")
+        Example:
+            pieces = list(assistant.iter_text("Once upon a time", stop=".", max_new_tokens=8))
         """
         return iterate(functools.partial(self._stream, self._session, given, self._decode(options)))
 
@@ -154,9 +174,13 @@ class Predictor:
             self.task.stream(self.model, self.mesh, given, decode, write)
 
     def chat(self, system: str | None = None, **options: Any) -> Chat:
-        """Starts a conversation, with a system message if one is given.
+        """Starts a conversation, whose replies all have the given options.
 
-        Options are the `decode.*` settings of every reply.
+        Args:
+            system: A system message.
+
+        Example:
+            chat = assistant.chat("Be brief.", max_new_tokens=8)
         """
         if self.task.body != "decoder" or not has_template(self.task.tokenizer):
             raise UserError(
@@ -173,11 +197,13 @@ class Predictor:
         return Chat(reply, self.task.tokenizer, context - reply_tokens, opening)
 
     def score(self, inputs: Any, **options: Any) -> Any:
-        """The `logprob` in nats and the number of `tokens` of a text, or a list for a list.
+        """Returns the `logprob` in nats and the number of `tokens` of a text, or a list for a list.
 
-        A tuple is a source or a prompt, and then the target that is scored.
+        Args:
+            inputs: A text, or a tuple of a source or prompt and the target that is scored.
 
-            model.score([("A dog runs.", "Ein Hund rennt."), ("A dog runs.", "Eine Katze.")])
+        Example:
+            logprob = translator.score(("A dog runs.", "Ein Hund rennt."))["logprob"]
         """
         is_one = isinstance(inputs, str | tuple)
         numbered = dict(enumerate([inputs] if is_one else inputs))
@@ -189,11 +215,19 @@ class Predictor:
         return self.task.score(self.model, self.mesh, inputs, decode)
 
     def predict_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
-        """Each line with its result, or with None if it is blank, reading lines in chunks."""
+        """Yields each line with its result, or with None if it is blank.
+
+        Example:
+            results = list(translator.predict_lines(["A dog runs.", ""]))
+        """
         return _in_chunks(lines, functools.partial(self._results, decode=self._decode({})))
 
     def score_lines(self, lines: Iterable[str]) -> Iterator[tuple[str, Result | None]]:
-        """As `predict_lines`, for `score`. A tab parts a source or prompt from its target."""
+        """As `predict_lines`, for `score`. A tab parts a source or prompt from its target.
+
+        Example:
+            results = list(translator.score_lines(["A dog runs.\\tEin Hund rennt."]))
+        """
         # A table of translations may have further columns, but a language model's text has tabs.
         splits = 1 if self.task.body == "decoder" else 2
 
@@ -206,7 +240,14 @@ class Predictor:
         return _in_chunks(lines, scores)
 
     def plot(self, inputs: Any, path: str | os.PathLike[str]) -> list[Result]:
-        """Draws the results, such as a detector's boxes, and returns them."""
+        """Draws the results, such as a detector's boxes, and returns them.
+
+        Args:
+            path: A file that ends in `.png`, `.svg` or `.pdf`.
+
+        Example:
+            results = tj.load("facebook/detr-resnet-50").plot("cat.png", "boxes.png")
+        """
         inputs = self._listed(inputs)
         pictures.check_suffix(os.fspath(path))
         draw = plots.drawing(self.task, len(inputs))
@@ -215,7 +256,11 @@ class Predictor:
         return results
 
     def attention(self, given: Any, **options: Any) -> AttentionMaps:
-        """The attention weights of every layer and head on one input."""
+        """Returns the attention weights of every layer and head on one input.
+
+        Example:
+            maps = translator.attention("A dog runs.")
+        """
         self._refuse_ensemble("show its attention")
         decode = self.config.decode.updated(**options)
         return AttentionMaps(self.task.attention(self.model, self.mesh, given, decode))
@@ -225,12 +270,23 @@ class Predictor:
             raise UserError(f"An ensemble cannot {action}. Load one of its models.")
 
     def export(self, out: str | os.PathLike[str], *, adapter: bool = False) -> None:
-        """Writes a new folder that transformers loads, or with `adapter`, a run's LoRA for peft."""
+        """Writes the model in the format that transformers loads.
+
+        Args:
+            out: A new folder.
+
+        Example:
+            assistant.export("exported-assistant")
+        """
         self._refuse_ensemble("be exported")
         export_model(Opened(self.config, self.task, self.origin), self.mesh, out, adapter)
 
     def evaluate(self) -> Scores:
-        """Scores `data.test`, or without one, a run's validation split."""
+        """Scores `data.test`, or without one, a run's validation split.
+
+        Example:
+            bleu = translator.evaluate()["bleu"]
+        """
         run = self.origin.folder if isinstance(self.origin, SavedRun) else None
         corpora = corpora_to_evaluate(self.task, run)
         return combined_scores(corpora, list(map(self._evaluate, corpora)))

@@ -29,7 +29,17 @@ from transformer_jax.training.step import Trainer
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A finished run. It can be passed wherever a path is expected."""
+    """A finished run. It can be passed wherever a path is expected.
+
+    Attributes:
+        path: Its folder.
+        report: The path of its `report.html`.
+        metrics: The logged rows, each a dict with `step`, `loss` and more.
+        checkpoints: The path of each kept checkpoint, by step. `load` and `branch` take these.
+
+    Example:
+        losses = [row["loss"] for row in run.metrics]
+    """
 
     path: str
     scores: Scores
@@ -48,7 +58,6 @@ class Run:
 
     @property
     def checkpoints(self) -> dict[int, str]:
-        """The path of each kept checkpoint, by step. `load` and `branch` take such a path."""
         steps = sorted(checkpoints.saved_steps(RunFolder(self.path)))
         return {step: f"{self.path}/{CHECKPOINTS}/{step}" for step in steps}
 

@@ -57,18 +57,20 @@ class Setup(Settings):
 class Loss(NamedTuple):
     """The loss of a batch, as sums. Microbatches and devices add them up, and then divide once.
 
-    `objective` is what training minimises, and `total` is the loss that is reported. `weight` is
-    the number of tokens or examples that were summed. `metrics` holds any further sums by name.
+    Attributes:
+        objective: What training minimises.
+        weight: The number of tokens or examples that were summed.
 
-        Loss(total, total, weights.sum(), {"accuracy": (is_right * weights).sum()})
+    Example:
+        loss = tj.Loss(objective=6.0, total=6.0, weight=3.0, metrics={"accuracy": 2.0})
     """
 
     objective: Float[Array, ""]
     total: Float[Array, ""]
-    """The objective without label smoothing. It need not have a gradient."""
+    """What is reported: the objective without label smoothing. It need not have a gradient."""
     weight: Float[Array, ""]
     metrics: Mapping[str, Float[Array, ""]] = {}
-    """Each is logged after it has been divided by `weight`."""
+    """Further sums by name. Each is logged after it has been divided by `weight`."""
 
 
 class TaskAssets(NamedTuple):
@@ -97,9 +99,17 @@ class Task(abc.ABC, Generic[Model]):
 
     Every task defines `build` and `predict`. One that can be trained also defines `prepare`,
     `sketch`, `read`, `batches`, `loss`, `work` and `assess`. The other methods have defaults.
+
+    Example:
+        class Shouting(type(translator.task)):
+            name = "shouting"
+
+            def brief(self, result):
+                return result["text"].upper()
     """
 
     name: ClassVar[str]
+    """The value of the setting `task` that chooses it."""
     aliases: ClassVar[tuple[str, ...]] = ()
     body: ClassVar[str]
     """The kind of model, such as "encoder". Tasks with the same body can start from each other."""

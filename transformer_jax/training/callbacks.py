@@ -18,16 +18,20 @@ from transformer_jax.training.validation import Validator
 class TrainingEvent:
     """What a callback of `train` is given, each time that a row of metrics is logged.
 
-    `step` counts the steps taken, of `steps` in all. `row` is the row, and numbers that a callback
-    adds to it are logged too. `is_validation` says whether it has the `valid_*` columns. `state` is
-    a dict for JSON values, which is saved with each checkpoint, and restored when the run resumes.
+    The next step reuses the memory of `weights` and `model`, so copy what you want to keep.
 
-    `weights` has the trained arrays by name, and `model` is the Flax module that is validated. The
-    next step reuses their memory, so copy what you want to keep.
+    Attributes:
+        step: The number of steps taken.
+        steps: The number in all.
+        row: The row. Numbers that a callback adds to it are logged too.
+        is_validation: Whether the row has the `valid_*` columns.
+        state: A dict for JSON values, which is saved with each checkpoint and restored with it.
+        weights: The trained arrays, by name.
+        model: The Flax module that is validated.
 
-        def stop_when_good(event):
-            if event.is_validation and event.row["valid_loss"] < 2:
-                event.stop()
+    Example:
+        def log_progress(event):
+            event.row["progress"] = event.step / event.steps
     """
 
     def __init__(
@@ -44,7 +48,12 @@ class TrainingEvent:
         return self._callbacks.trainer.blueprint.merge(self._eval_weights)
 
     def predict(self, inputs: Any, **options: Any) -> Any:
-        """An output for an input, or a list for a list. Options are the `decode.*` settings."""
+        """Returns an output for an input, or a list for a list, from the weights of this step.
+
+        Example:
+            def show_a_sample(event):
+                print(event.predict("A dog", max_new_tokens=8))
+        """
         task, validator = self._callbacks.trainer.task, self._callbacks.validator
         listed = [inputs] if task.is_one(inputs) else list(inputs)
         outputs = validator.predict(
@@ -53,7 +62,13 @@ class TrainingEvent:
         return outputs[0] if task.is_one(inputs) else outputs
 
     def stop(self) -> None:
-        """Ends the training at this step, with a validation, a checkpoint and the report."""
+        """Ends the training at this step, with a validation, a checkpoint and the report.
+
+        Example:
+            def stop_when_good(event):
+                if event.is_validation and event.row["valid_loss"] < 2:
+                    event.stop()
+        """
         self.is_stopping = True
 
 

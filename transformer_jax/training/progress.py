@@ -1,6 +1,7 @@
 """What the user sees while a run trains, on standard error."""
 
 import datetime
+import importlib.util
 import logging
 import time
 
@@ -12,14 +13,15 @@ from transformer_jax.training.metrics import VALID, Row
 log = logging.getLogger(__name__)
 
 LINE_SECONDS = 15
-"""Where there is no terminal or notebook for a bar, a line is logged this often."""
+"""Where there is no terminal or notebook's widget for a bar, a line is logged this often."""
 
 
 class ProgressBar:
     def __init__(self, step: int, steps: int, is_greedy: bool = False) -> None:
         self._note = " (greedy decoding)" if is_greedy else ""
         console = Console(stderr=True)
-        self._live = console.is_terminal or console.is_jupyter
+        has_widgets = console.is_jupyter and importlib.util.find_spec("ipywidgets") is not None
+        self._live = has_widgets if console.is_jupyter else console.is_terminal
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(
             *columns, console=console, disable=not self._live, refresh_per_second=2

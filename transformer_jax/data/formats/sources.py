@@ -104,12 +104,17 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
 
 
 def read_all(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Record]:
-    """Reads a whole split into memory.
+    """Reads a whole split into memory, as named tuples of strings.
 
-    `spec` is the value of `data.train`, `data.valid` or `data.test`, and `fields` names the texts
-    of a record, such as `("text", "label")`. Each record is a named tuple of strings with those
-    fields. A field is filled from the column of its name, unless `data.columns` chooses another.
-    Rows with an empty field are skipped and counted. A text file of running text is one record.
+    Rows with an empty field are skipped and counted. A file of running text is one record.
+
+    Args:
+        config: The `data.*` settings.
+        fields: The names of a record's texts. Each is filled from the column of its name, unless
+            `data.columns` chooses another.
+
+    Example:
+        records = tj.read_all("topics.tsv", config.data, ("text", "topics"))
     """
     return read_shards(spec, open_shards(spec, config, fields))
 

@@ -195,6 +195,9 @@ def _name(known: list[str], rng: random.Random) -> str:
 
 def _number(rng: random.Random) -> str:
     number = str(rng.randrange(11, 10 ** rng.choice((2, 2, 3, 3, 4, 4, 5, 6))))
+    if rng.random() < 0.4:  # Repeated digits are the hardest to count.
+        at = rng.choice((rng.randrange(1, len(number)), len(number) - 1))
+        number = number[:at] + number[at - 1] + number[at + 1 :]
     other, letter = rng.randrange(100), rng.choice(string.ascii_uppercase)
     rare = f"{number[:2]}.{other}", f"{number[:2]}:{other:02}", f"{number}-{other}", letter + number
     return rng.choice(rare) if rng.random() < 0.15 else number

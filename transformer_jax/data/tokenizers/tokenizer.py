@@ -53,8 +53,15 @@ class Tokenizer:
     It adds no special token by itself. Text that spells a special token is encoded as plain text,
     except by the copy that `as_published` returns.
 
-        tokenizer = tj.Tokenizer.load("runs/ende")
-        tokenizer.decode(tokenizer.encode("A dog runs."))
+    Attributes:
+        size: The number of ids.
+        start: The id that a decoder reads first.
+        end: The id that ends a text.
+        frame: A function that puts an encoder's special tokens around the ids of one text or two.
+            It returns the ids and the token types.
+
+    Example:
+        tokenizer = tj.load("runs/ende").tokenizer
     """
 
     def __init__(self, description: str, settings: Mapping[str, Any] | None = None) -> None:
@@ -73,7 +80,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: str) -> "Tokenizer":
-        """Loads a `tokenizer.json`, a folder that has a tokenizer, or a model's name on the hub."""
+        """Loads a tokenizer by itself.
+
+        Args:
+            path: A `tokenizer.json`, a run or folder that has a tokenizer, or a name on the hub.
+
+        Example:
+            tokenizer = tj.Tokenizer.load("runs/ende")
+        """
         try:
             return cls(*tokenizer_files.read(path))
         except UserError:
@@ -195,6 +209,11 @@ class Tokenizer:
         return next((self.special[n] for n in USUAL_NAMES.get(name, ()) if n in self.special), None)
 
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of a text.
+
+        Example:
+            tokens = tokenizer.encode("A dog runs.")
+        """
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
@@ -211,7 +230,14 @@ class Tokenizer:
         return [item.ids for item in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens. A model may have more ids than there are tokens."""
+        """The text, without special tokens. A model may have more ids than there are tokens.
+
+        Args:
+            ids: Those of one text.
+
+        Example:
+            text = tokenizer.decode(tokens)
+        """
         in_vocabulary = [int(i) for i in ids if i < self.size]
         text = str(self._engine.decode(in_vocabulary, skip_special_tokens=True))
         if self.tidies:
@@ -226,7 +252,14 @@ class Tokenizer:
         return bool(self.settings.get("clean_up_tokenization_spaces")) and "merges" not in model
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """The vocabulary's string for each id."""
+        """The vocabulary's string for each id.
+
+        Args:
+            ids: Those of one text.
+
+        Example:
+            pieces = tokenizer.pieces(tokens)
+        """
         return [self._engine.id_to_token(int(i)) or "" for i in ids]
 
     @functools.cached_property

@@ -22,6 +22,12 @@ class LuongAttention(nnx.Module):
     """The scores of Luong et al. (2015), for a state s and an encoder's output h.
 
     dot is s·h, general is s·(W h), and concat is v·tanh(W [s; h]).
+
+    Args:
+        score: `dot`, `general` or `concat`.
+
+    Example:
+        context, weights = tj.LuongAttention(32, "dot", rngs=rngs)(x[:, 0], encoded)
     """
 
     def __init__(
@@ -43,7 +49,12 @@ class LuongAttention(nnx.Module):
         encoded: Encoded,
         mask: Shaped[Array, "batch keys"] | None = None,
     ) -> tuple[Array, Array]:
-        """The context vector and the weights, for one state a row or several. 0 blocks a key."""
+        """Returns the context vector and the weights.
+
+        Args:
+            states: A decoder's state for each row, or several.
+            mask: A 0 blocks a key.
+        """
         allowed = None if mask is None else jnp.asarray(mask)[:, None] != 0
         queries = states.reshape(len(encoded), -1, states.shape[-1])
         context, weights = self.read(queries, self.keys(encoded), encoded, allowed)
@@ -69,6 +80,9 @@ class BahdanauAttention(LuongAttention):
     """The additive score of Bahdanau et al. (2015), v·tanh(W s + U h), which is Luong's concat.
 
     The two differ in how a decoder uses them, which `models/recurrent.py` has.
+
+    Example:
+        context, weights = tj.BahdanauAttention(32, rngs=rngs)(x[:, 0], encoded)  # [2, 32], [2, 5]
     """
 
     def __init__(self, width: int, *, rngs: nnx.Rngs, compute: Compute = DEFAULT) -> None:

@@ -23,10 +23,18 @@ def scaled_dot_product_attention(
     dropout_key: Key = None,
     compute: Compute = DEFAULT,
 ) -> tuple[Float[Array, "*batch queries values"], Float[Array, "*batch queries keys"]]:
-    """softmax(Q Kᵀ / √head_dim + bias) V, and the weights of the softmax.
+    """Returns softmax(Q Kᵀ / √head_dim + bias) V, and the weights of the softmax.
 
-    A 0 in the mask blocks a key. A query with every key blocked gets zeros. With `cap`, each
-    score s becomes cap tanh(s / cap) before the bias is added.
+    Args:
+        query: What each token looks for.
+        key: What each token is found by.
+        value: What each token hands over.
+        mask: A 0 blocks a key. A query with every key blocked gets zeros.
+        cap: Each score s becomes cap tanh(s / cap), before the bias is added.
+        dropout_rate: The share of the weights that are dropped.
+
+    Example:
+        y, weights = tj.scaled_dot_product_attention(x, x, x, mask=jnp.tri(5))
     """
     batch = jnp.broadcast_shapes(*(jnp.shape(x)[:-2] for x in (query, key, value)))
     query, key, value = (

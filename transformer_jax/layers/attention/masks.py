@@ -14,7 +14,16 @@ from jaxtyping import Array, Bool, Int
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """What a query may read: no later key if `causal`, and only keys of its segment, never 0."""
+    """What a query may read: no later key if `causal`, and only keys of its segment, never 0.
+
+    Attributes:
+        causal: Whether later keys are blocked.
+        query_segments: Each query's segment id.
+        key_segments: Each key's segment id.
+
+    Example:
+        y = attention(x, mask=tj.Mask(causal=True, window=2))
+    """
 
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
     query_segments: Int[Array, "batch queries"] | None = None
@@ -54,15 +63,27 @@ class Mask:
 
 
 def causal_mask() -> Mask:
-    """Each token sees itself and those before it."""
+    """Each token sees itself and those before it.
+
+    Example:
+        y = attention(x, mask=tj.causal_mask())
+    """
     return Mask(causal=True)
 
 
 def padding_mask(real: Int[Array, "batch keys"], *, causal: bool = False) -> Mask:
-    """No token sees a key where `real` is 0."""
+    """No token sees a key where `real` is 0.
+
+    Example:
+        y = attention(x, mask=tj.padding_mask(jnp.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])))
+    """
     return Mask(causal, key_segments=real)
 
 
 def segment_mask(segments: Int[Array, "batch length"] | None, *, causal: bool = False) -> Mask:
-    """Examples packed into one row do not see each other."""
+    """Examples packed into one row do not see each other.
+
+    Example:
+        y = attention(x, mask=tj.segment_mask(jnp.array([[1, 1, 2, 2, 0], [1, 1, 1, 1, 1]])))
+    """
     return Mask(causal, segments, segments)

@@ -23,7 +23,23 @@ Vectors = Float[Array, "batch length width"]
 
 
 class MultiHeadAttention(nnx.Module):
-    """Attention in several heads, of which groups may share their keys and values."""
+    """Attention in several heads, of which groups may share their keys and values.
+
+    Args:
+        kv_heads: The number of heads of keys and values. By default, `heads`.
+        head_size: The features of one head. By default, `width / heads`.
+        bias: For all projections, or for the query, key, value and output in turn.
+        qk_norm: RMSNorm on each head's queries and keys.
+        qk_norm_epsilon: That norm's epsilon.
+        score_cap: Each score s becomes cap tanh(s / cap).
+        dropout: The share of the attention weights that are dropped.
+        value_embedding: Adds a gate for `model.value_embeddings`.
+        mechanism: Which keys a query reads, and how. By default, all of them under a softmax.
+
+    Example:
+        attention = tj.MultiHeadAttention(32, heads=4, kv_heads=2, rngs=rngs)
+        y = attention(x, mask=tj.causal_mask())  # [2, 5, 32]
+    """
 
     def __init__(
         self,
@@ -44,7 +60,6 @@ class MultiHeadAttention(nnx.Module):
         mechanism: Mechanism = FULL,
         compute: Compute = DEFAULT,
     ) -> None:
-        """`bias` is for all projections, or for the query, key, value and output in turn."""
         kv_heads = kv_heads or heads
         check_heads(width, heads, kv_heads, head_size)
         self.head_dim = head_dim = head_size or width // heads
@@ -80,7 +95,15 @@ class MultiHeadAttention(nnx.Module):
         bias: Float[Array, "#batch heads queries keys"] | None = None,
         dropout_key: Key = None,
     ) -> Vectors:
-        """The keys default to the queries, which is self-attention, and the values to the keys."""
+        """Returns the attention's output for each query.
+
+        Args:
+            query: The vectors that the queries are made from.
+            key: Those of the keys. By default the same, which is self-attention.
+            value: Those of the values. By default, those of the keys.
+            mask: A `Mask`, or an array in which 0 blocks a key.
+            rotary: What `rotary_positions` returns.
+        """
         source = self.project(query if key is None else key, value, rotary)
         return self.mix(query, Layout.of(mask, rotary, bias), None, dropout_key, source)[0]
 

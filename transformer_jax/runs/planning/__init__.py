@@ -71,10 +71,20 @@ def plan(
     devices: int | None = None,
     hlo: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Parameters, FLOPs, memory, sharding, and an estimate of the speed. No accelerator starts.
+    """Returns what a run would need, without its data or its devices. No accelerator starts.
 
-    `device` is a name such as `h100`, `t4` or `v5e`, and by default this machine's. For `h100`,
-    with the `cuda` extra, the real step is compiled, and `hlo` names a file for its text.
+    The result has `parameters`, `mesh`, `bytes_per_device`, `fits`, `tokens_per_step`,
+    `flops_per_step` and `sharding`, and the estimates `step_seconds`, `tokens_per_second` and
+    `hours`.
+
+    Args:
+        device: A name such as `h100`, `t4` or `v5e`. By default, this machine's. For `h100`, with
+            the extra `cuda`, the real step is compiled.
+        devices: How many there are.
+        hlo: A file for the text of the compiled step.
+
+    Example:
+        fits = tj.plan("gpt2-124m", device="v5e", devices=8)["fits"]
     """
     settings = load_config(config, overrides)
     target, count = _devices(device, devices)

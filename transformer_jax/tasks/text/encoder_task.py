@@ -39,11 +39,16 @@ class EncoderTask(Task[TextEncoder]):
 
     A subclass sets `name` and `head`, and defines `read`, `texts`, `encode`, `predict` and
     `assess`. The default `loss` is the cross-entropy of a label for each token.
+
+    Example:
+        class Topics(tj.EncoderTask):
+            name, head, per_example = "topics-sketch", "classes", ("targets", "weights")
     """
 
     body = "encoder"
     head: ClassVar[HeadKind | None]
-    packs = True
+    """The head of the `TextEncoder`, such as "classes" or "tags"."""
+    packs: ClassVar[bool] = True
     """Whether several examples may share a row."""
     per_example: ClassVar[tuple[str, ...]] = ()
     """The arrays of `encode` that have one value for each example, rather than for each token."""

@@ -21,9 +21,14 @@ REGISTERED: dict[str, "Custom"] = {}
 def register_attention(function: Function) -> Function:
     """Lets `model.attention` choose a function by its name.
 
-    Like `scaled_dot_product_attention`, it takes a query, a key and a value, each [batch, heads,
-    length, head_dim], and a mask that is False where blocked. It returns the output and the
-    weights.
+    Args:
+        function: It takes a query, a key and a value, each [batch, heads, length, head_dim], and a
+            mask that is False where blocked. It returns the output and the weights.
+
+    Example:
+        @tj.register_attention
+        def unscaled(query, key, value, mask):
+            return tj.scaled_dot_product_attention(query, key, value, mask, scale=1.0)
     """
     if function.__name__ in BUILT_IN:
         raise UserError(f"There is an attention named {function.__name__} already. Rename yours.")
