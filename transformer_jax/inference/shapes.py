@@ -21,6 +21,8 @@ RESIZE_COST, COMPILE_COST = 2e8, 4e9
 compiling for a new one."""
 SHRINK_FROM = 2
 """With this many waiting sources for each slot, a smaller shape is worth compiling at once."""
+SMALL_MODEL = 30e6
+"""With fewer bytes of weights, an encoder saves less on a shorter batch than compiling it costs."""
 
 
 def holds(shape: Shape, running: Running) -> bool:
@@ -77,7 +79,11 @@ class Sizer:
         self, current: Shape | None, needed: Shape, running: int, waiting: int
     ) -> Shape:
         layers = self._config.num_decoder_layers
-        if current is None or (needed.source and waiting >= SHRINK_FROM * needed.slots):
+        if current is None:
+            return needed
+        # A shape for one long output would serve only until that ends.
+        is_usual = needed.source and needed.size <= _tier(needed.source[0] + 1)
+        if is_usual and waiting >= SHRINK_FROM * needed.slots:
             return needed
         # An idle engine keeps its shape for the prompts in its cache, unless it reads sources.
         has_state = running or not needed.source
@@ -98,7 +104,7 @@ class Sizer:
     def encoder_batch(self, shape: Shape, group: Sequence[Running]) -> tuple[tuple[int, ...], int]:
         """The shape of one input of the encoder, and how many it reads, to start a group."""
         length, *features = shape.source
-        if not features and shape.slots > self._devices:
+        if not features and shape.slots > self._devices and self.weight_bytes > SMALL_MODEL:
             length = min(_tier(max(x.source_length for x in group)), length)
         rows = self._platform.inference_tokens // 2 // length * self._devices
         size = self.admitted_at_once(shape)
@@ -188,7 +194,8 @@ def _expected_length(running: Running, usual_output: int) -> int:
     """It may pass the context. The cache does not grow with it then, and one shape serves."""
     expected = len(running.request.prompt) + usual_output
     while expected <= running.length:
-        expected *= 2
+        # An output that has a source seldom needs much more, and the next tier may be compiled.
+        expected = _tier(expected + 1) if running.source_length else 2 * expected
     return min(expected, running.max_length)
 
 
