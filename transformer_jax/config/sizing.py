@@ -21,7 +21,7 @@ CHOSEN = (
     *LENGTH,
     *BATCH,
     *("model.r_drop", "train.average", "optimizer.learning_rate", "optimizer.muon_ratio"),
-    *("optimizer.weight_decay", "optimizer.warmup"),
+    *("optimizer.weight_decay", "optimizer.warmup", "decode.length_penalty"),
 )
 READ = (
     *CHOSEN,
@@ -108,6 +108,7 @@ def choose(
         "optimizer.muon_ratio": muon_ratio,
         "optimizer.weight_decay": _rounded(min(decay, most_decay)),
         "optimizer.warmup": int(min(max(_rounded(steps / 50), 50), 2000)),
+        "decode.length_penalty": _length_penalty(data) if has_encoder else 1.0,
     }
     return {key: values.get(key) for key in keys}
 
@@ -230,6 +231,11 @@ class _Run(NamedTuple):
         ideal = max(2048 * (tokens / 3e6) ** 0.55, min(self.machine.least_batch, tokens / 500), 512)
         step = 2 ** (int(math.log2(ideal)) - 1)
         return int(round(ideal / step) * step)
+
+
+def _length_penalty(data: DataSize) -> float:
+    """An unsure translator ends its sentences too soon, and little data leaves it unsure."""
+    return round(min(1 + 0.15 * math.log2(max(400_000 / max(data.tokens, 1), 1)), 1.5), 1)
 
 
 def _context(width: int) -> int:

@@ -71,12 +71,18 @@ def made_up_pairs(
     if not linked:
         return []
     rng = random.Random(seed)
-    known = sorted({word.text for text in words[0] for word in text if word.text.islower()})
+    known = _words_for_names(*({word.text for text in side for word in text} for side in words))
     kinds = {kind: share for kind, share in KINDS.items() if known or kind != "name"}
     if not has_placeholders(tokenizer):
         del kinds["variable"], kinds["tags"]
     rng.shuffle(linked)
     return [_varied(*linked[i % len(linked)], kinds, known, rng) for i in range(count)]
+
+
+def _words_for_names(source: set[str], target: set[str]) -> list[str]:
+    """A real name may be spelled with tokens of either language, if they share their letters."""
+    letters = set("".join(source))
+    return sorted(word for word in source | target if word.islower() and letters.issuperset(word))
 
 
 def _words(text: str, tokenizer: Tokenizer) -> list[Word]:
@@ -183,7 +189,7 @@ def _with_articles(pair: Record, link: Link) -> Link:
 
 
 def _name(known: list[str], rng: random.Random) -> str:
-    """Scraps of the source language's words, and now and then a letter that it seldom has."""
+    """Scraps of known words, and now and then a letter that they seldom have."""
     name, length = "", rng.randint(3, 11)
     while len(name) < length:
         word = rng.choice(known)
