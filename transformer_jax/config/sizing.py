@@ -91,7 +91,7 @@ def choose(
     epochs, steps, scale = tokens / data.tokens, tokens / batch, min(128 / shape["model.width"], 2)
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
-    dropout, most_decay = (0.075, 0.15) if has_encoder else (0.12, 0.4)
+    dropout, most_decay = (0.075, 0.15) if has_encoder else (0.085, 0.4)
     is_muon = fixed.get("optimizer.name") == "muon"
     rate = _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6)
     muon_ratio = _rounded(2.5 / scale**0.5)
