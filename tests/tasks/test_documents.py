@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from transformer_jax.data.pipeline import copying
-from transformer_jax.data.tokenizers import bpe, spans
+from transformer_jax.data.tokenizers import bpe, digits, spans
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.demo.grammar import sentence_pairs
 from transformer_jax.tasks.text.glossary import Glossary
@@ -194,3 +194,18 @@ def test_a_vocabulary_for_copying_spells_numbers_digit_by_digit():
     )
     assert copying.pieces(copying.encode("47 90")) == [" ", "4", "7", " ", "9", "0"]
     assert plain.pieces(plain.encode("47")) == [" 47"]
+
+
+@pytest.mark.parametrize(
+    ("source", "written", "expected"),
+    [
+        ("Bus 311.", "Bus 3111.", "Bus 311."),
+        ("Bus 6644.", "Bus 644.", "Bus 6644."),
+        ("22 of 222", "22 von 222", "22 von 222"),
+        ("22 of 2", "2 von 2", "2 von 2"),
+        ("10 million", "1000万", "1000万"),
+        ("At 11 pm.", "Um 23 Uhr.", "Um 23 Uhr."),
+    ],
+)
+def test_only_a_miscounted_run_of_a_digit_is_mended(source, written, expected):
+    assert digits.recounted(written, source) == expected

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import regex
 
 from transformer_jax.data.pipeline.copying import has_placeholders
-from transformer_jax.data.tokenizers import casing, layout, sentences, spans
+from transformer_jax.data.tokenizers import casing, digits, layout, sentences, spans
 from transformer_jax.data.tokenizers.casing import Case
 from transformer_jax.data.tokenizers.layout import Piece
 from transformer_jax.data.tokenizers.scripts import FULL_WIDTH
@@ -147,6 +147,8 @@ class Splitter:
         return "".join(texts) + document.ending * (len(outputs) == len(document.parts))
 
     def _restored(self, part: Part, output: str) -> str:
+        if self.protects:
+            output = digits.recounted(output, part.sentence)
         if self.case and casing.is_in_capitals(part.sentence):
             output = output.upper()
         if self.by_sentence and "\n" in part.sentence:
@@ -160,7 +162,7 @@ class Splitter:
     def stable_text(self, document: Document, output: str) -> str:
         """What is certain of an input's translation, given the start of its first part's output."""
         part = document.parts[0]
-        if part.spans or part.sentence != part.text:
+        if part.spans or part.sentence != part.text or digits.REPEATED_DIGIT.search(part.text):
             return part.before
         return part.before + self._restored(part, output.rstrip(" ") if self.protects else output)
 
