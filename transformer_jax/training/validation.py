@@ -1,11 +1,9 @@
 """A validation during training: the loss, the task's own scores, and the ranking of steps."""
 
-import contextlib
 import copy
 import functools
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,7 +22,10 @@ from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.evaluation import Evaluator
 from transformer_jax.training.metrics import VALID, Row, task_columns
 from transformer_jax.training.step import Trainer
+from transformer_jax.utils import logs
 
+TASK_LOGGER = "transformer_jax.tasks"
+"""Its warnings about inputs would come again at each validation."""
 FROM_THE_LOSS = ("loss", "bits_per_byte")
 Assessments = list[tuple[Scores, Samples]]
 """What `Task.assess` gave for each corpus."""
@@ -111,7 +112,7 @@ class Validator:
                 own.setdefault(name, float(scores[name]))
         row = combined_scores(self._corpora, columns)
         if self._benchmarks and self._config.scored_examples:
-            with _without_warnings_about_inputs():
+            with logs.only_errors(TASK_LOGGER):
                 row = row | self.benchmark_scores(
                     self._model(weights), self._config.scored_examples
                 )
@@ -129,7 +130,7 @@ class Validator:
             self._model(weights),
             zip(self._corpora, self._scored, self._losses, strict=True),
         )
-        with FixedShapeSession().active(), _without_warnings_about_inputs():
+        with FixedShapeSession().active(), logs.only_errors(TASK_LOGGER):
             return [
                 self._scoring(corpus.task).assess(model, self._mesh, examples, losses["loss"])
                 for corpus, examples, losses in each
@@ -177,15 +178,3 @@ class Validator:
             if role.is_matrix and isinstance(weights[name], jax.Array)  # The others are in 8 bits.
         }
         return self._blueprint.merge(weights | matrices)
-
-
-@contextlib.contextmanager
-def _without_warnings_about_inputs() -> Iterator[None]:
-    """They would come again at each validation."""
-    logger = logging.getLogger("transformer_jax.tasks")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

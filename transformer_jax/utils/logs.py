@@ -34,6 +34,18 @@ def show_only_warnings() -> None:
 
 
 @contextlib.contextmanager
+def only_errors(name: str) -> Iterator[None]:
+    """Silences a logger for a while, where its messages would come again."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
 def root_logger_preserved() -> Iterator[None]:
     """Keeps absl, which Orbax and Grain log through, from adding a handler to the root logger.
 

@@ -35,6 +35,7 @@ from transformer_jax.data.pipeline.survey import DataSize, Survey, size_of, surv
 from transformer_jax.data.pipeline.token_stream import RecordEncoder, storage_type
 from transformer_jax.data.tokenizers import bpe
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.utils import logs
 from transformer_jax.utils.storage import Folder, cache_home
 
 log = logging.getLogger(__name__)
@@ -114,6 +115,7 @@ def prepare(
     return [steps.tokenised(corpus, encoder) for corpus in corpora]
 
 
+@logs.only_errors("transformer_jax.data.formats")  # `prepare` reads the same files.
 def measure(
     config: DataConfig, fields: Sequence[str], host: tuple[int, int], translations: bool
 ) -> DataSize:
