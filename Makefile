@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check docs accelerator peers parity bench
+.PHONY: install demo test check docs notebooks accelerator peers parity bench
 
 install: .venv/installed
 
@@ -26,8 +26,14 @@ check: install
 docs: install
 	$(BIN)/python docs/tools/reference.py
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples notebooks build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/pages
+	$(BIN)/python docs/tools/notebooks.py pages build/pages/notebooks
+	sed -i.old 's/\.ipynb)/.md)/' build/pages/docs/course.md && rm build/pages/docs/course.md.old
 	$(BIN)/mkdocs build --strict
+
+# Stores the notebooks' outputs. ARGS may pick some by number.
+notebooks: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python docs/tools/notebooks.py run $(TRANSFORMER_JAX_DATA) $(ARGS)
 
 accelerator: install
 	$(BIN)/python -m benchmarks.accelerator --out accelerator.json
