@@ -6,10 +6,10 @@ model:
   layers: 4
   width: 160
   heads: 5
-  context: 192
+  context: 320
 train:
   minutes: 2.85
-  batch_size: 12
+  batch_size: 8
   average: 0.99
   eval_every: 1000
 optimizer:

@@ -93,7 +93,8 @@ def choose(
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
     dropout, most_decay = (0.075, 0.15) if has_encoder else (0.085, 0.4)
     is_muon = fixed.get("optimizer.name") == "muon"
-    rate = _rounded(0.006 * scale**0.5 if is_muon else 0.002 * scale**0.6)
+    haste = min(max(6000 / steps, 1) ** 0.5, 2)  # A short run must get as far in fewer steps.
+    rate = _rounded(0.006 * scale**0.5 * haste if is_muon else 0.002 * scale**0.6)
     muon_ratio = _rounded(2.5 / scale**0.5)
     # Weight decay forgets at the matrices' rate. It should forget once a pass, within bounds.
     decay = min(max(epochs, 1), 12) / (steps * rate * (muon_ratio if is_muon else 1))
