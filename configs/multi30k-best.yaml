@@ -21,3 +21,4 @@ optimizer:
   weight_decay: 0.12
 decode:
   beams: 5
+  length_penalty: 1.8
