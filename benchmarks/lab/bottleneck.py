@@ -11,7 +11,7 @@ from benchmarks.lab.common import Results, experiment, panels
 
 PRESETS = ("rnn-plain", "rnn-bahdanau", "rnn-luong", "multi30k")
 WORDS = {"all": (1, 99), "1-9": (1, 9), "10-12": (10, 12), "13-15": (13, 15), "16+": (16, 99)}
-ALIKE = {"data.vocabulary": 4000, "train.epochs": 5}
+ALIKE = {"precision": "float32", "data.vocabulary": 4000, "train.epochs": 5}
 PLAIN = {
     "data.copying": 0,
     "optimizer.weight_decay": 0,

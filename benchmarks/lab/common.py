@@ -56,9 +56,8 @@ def lines(axes: Axes, curves: Mapping[str, Mapping[str, Any]], key: str | None =
 
 
 def shakespeare(data: Path, out: Path, settings: Mapping[str, Any]) -> tj.Run:
-    return tj.train(
-        "shakespeare", out, {"data.train": data / "tinyshakespeare/input.txt", **settings}
-    )
+    shared = {"data.train": data / "tinyshakespeare/input.txt", "precision": "float32"}
+    return tj.train("shakespeare", out, {**shared, **settings})
 
 
 def step_cost(preset: str, settings: Mapping[str, Any]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import transformer_jax as tj
 from benchmarks.measure import PEERS, measure, metrics, pairs
 
 Figures = dict[str, Any]
@@ -39,7 +40,8 @@ class Bench:
             scores = json.loads(measure(*ours, "evaluate", out, "--json").output)
             rows = metrics(out)
         rate = statistics.median(row["flops_per_second"] for row in rows if "loss" in row)
-        work = {"rate": rate, "precision": "float32", "steps": rows[-1]["step"]}
+        precision = tj.load_config(preset, settings).how_to_compute(training=True).dtype.__name__
+        work = {"rate": rate, "precision": precision, "steps": rows[-1]["step"]}
         return {"seconds": [run.seconds], "peak_gb": run.peak_gb, **work, **scores}
 
     def peer_training(self, python: str, script: str, argument: Path) -> Figures:
