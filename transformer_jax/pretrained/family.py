@@ -91,6 +91,7 @@ class Family:
     Example:
         from transformer_jax.pretrained.llama import Llama
 
+
         class Aquila(Llama):
             name = "aquila"
             architectures = {"language-model": "AquilaForCausalLM"}
