@@ -209,3 +209,8 @@ def test_a_vocabulary_for_copying_spells_numbers_digit_by_digit():
 )
 def test_only_a_miscounted_run_of_a_digit_is_mended(source, written, expected):
     assert digits.recounted(written, source) == expected
+
+
+@pytest.mark.parametrize(("for_copying", "expected"), [(True, "Bus 311."), (False, "Bus 3111.")])
+def test_digits_are_mended_only_for_a_model_that_was_taught_to_copy(for_copying, expected):
+    assert translated("Bus 311.", lambda _: "Bus 3111.", learned(for_copying)) == expected

@@ -50,6 +50,18 @@ def sinusoidal_positions(
     return jnp.pad(waves, [(0, 0)] * (waves.ndim - 1) + [(0, width - waves.shape[-1])])
 
 
+def sinusoids_of_rows(
+    positions: Int[Array, "batch length"], width: int, layout: Sinusoids
+) -> Float[Array, "batch length width"]:
+    """The same from one table for all rows, whose positions must be below their length.
+
+    A row of one token, which is how decoding passes each new token, may be at any position.
+    """
+    if (length := positions.shape[1]) == 1:
+        return sinusoidal_positions(positions, width, layout)
+    return sinusoidal_positions(jnp.arange(length), width, layout)[positions]
+
+
 def grid_positions(
     rows: Float[Array, "*grid"], columns: Float[Array, "*grid"], width: int
 ) -> Float[Array, "*grid width"]:

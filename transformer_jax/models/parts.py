@@ -6,7 +6,7 @@ from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.layers.attention.masks import Mask, causal_mask
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.block import Block
-from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
+from transformer_jax.layers.positions import LearnedPositions, sinusoids_of_rows
 from transformer_jax.models.block_parts import block_parts
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.stack import SegmentIds, Stack, positions_of
@@ -70,7 +70,7 @@ class _StackWithPositions(Stack):
         if self.positions is not None:
             x = x + self.positions(positions)
         if "sinusoidal" in self.config.positions:
-            x = x + sinusoidal_positions(positions, self.config.width, self.config.sinusoids)
+            x = x + sinusoids_of_rows(positions, self.config.width, self.config.sinusoids)
         return super().__call__(x, segments, *args, **options)
 
 

@@ -15,7 +15,7 @@ from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import weight
 from transformer_jax.layers.parameters import Role
-from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
+from transformer_jax.layers.positions import LearnedPositions, sinusoids_of_rows
 from transformer_jax.models.block_parts import make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
@@ -97,23 +97,13 @@ class TextStem(nnx.Module):
         if self.positions is not None:
             x += self.positions(positions)
         if "sinusoidal" in self.config.positions:
-            x += self._sinusoids(positions)
+            x += sinusoids_of_rows(positions, self.config.width, self.config.sinusoids)
         if self.types is not None:
             single = types is None or self.config.token_types == 1
             x += self.types(jnp.zeros(x.shape[:2], jnp.int32) if single else jnp.asarray(types))
         if self.norm is not None:
             x = self.norm(x)
         return dropout(x, self.config.dropout, dropout_key)
-
-    def _sinusoids(self, positions: Int[Array, "#batch length"]) -> Vectors:
-        """Tokens that are read together have positions below their count, and share one table.
-
-        Decoding passes each new token as a row of its own, at any position.
-        """
-        length, shape = positions.shape[1], (self.config.width, self.config.sinusoids)
-        if length == 1:
-            return sinusoidal_positions(positions, *shape)
-        return sinusoidal_positions(jnp.arange(length), *shape)[positions]
 
 
 class Generator(nnx.Module):

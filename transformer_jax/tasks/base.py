@@ -382,21 +382,6 @@ def find_task(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def texts_of(inputs: Mapping[int, Any]) -> list[str]:
-    """The inputs as a list, after a check that each is a string."""
-    for number, value in inputs.items():
-        if not isinstance(value, str):
-            raise UserError(f"Input {number + 1} is a {type(value).__name__}. Give it as text.")
-    return list(inputs.values())
-
-
-def text_or_pair(number: int, value: Any) -> tuple[str, str | None]:
-    """An input as two texts, of which the second is None unless the input is a pair."""
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return texts_of({number: value[0]})[0], texts_of({number: value[1]})[0]
-    return texts_of({number: value})[0], None
-
-
 def sample_indices(count: int) -> range:
     """Up to ten evenly spread indices, of the examples that a report shows."""
     return range(0, count, max(count // 10, 1))[:10]

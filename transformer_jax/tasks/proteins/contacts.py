@@ -19,7 +19,8 @@ from transformer_jax.inference.encoders import run_encoder
 from transformer_jax.layers.attention import probe
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Result, Task, texts_of
+from transformer_jax.tasks.base import Batch, Result, Task
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.text.embedding import SentenceEmbedding
 from transformer_jax.tasks.text.encoder_inputs import attention_on_text, max_text_length
 from transformer_jax.utils.flax import nnx

@@ -11,7 +11,8 @@ from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.inference.encoders import embeddings
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Result, Task, texts_of
+from transformer_jax.tasks.base import Result, Task
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.text.encoder_inputs import attention_on_text, frame_texts
 from transformer_jax.utils.flax import nnx
 

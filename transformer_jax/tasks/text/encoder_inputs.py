@@ -12,7 +12,7 @@ from transformer_jax.inference.batching import Input
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import texts_of
+from transformer_jax.tasks.inputs import texts_of
 
 log = logging.getLogger(__name__)
 

@@ -24,15 +24,8 @@ from transformer_jax.models.cost import Work
 from transformer_jax.models.text import LanguageModel
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import (
-    Batch,
-    Result,
-    Samples,
-    Task,
-    find_task,
-    text_or_pair,
-    texts_of,
-)
+from transformer_jax.tasks.base import Batch, Result, Samples, Task, find_task
+from transformer_jax.tasks.inputs import text_or_pair, texts_of
 from transformer_jax.tasks.text import generation, results
 from transformer_jax.tasks.text.batching import Batching, Documents
 from transformer_jax.tasks.text.corpus_task import CorpusTask

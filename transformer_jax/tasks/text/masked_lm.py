@@ -22,7 +22,8 @@ from transformer_jax.layers.dropout import Key
 from transformer_jax.models.cost import Work
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Batch, Result, Samples, texts_of
+from transformer_jax.tasks.base import Batch, Result, Samples
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.text.batching import Batching, MaskedDocuments
 from transformer_jax.tasks.text.corpus_task import CorpusTask
 from transformer_jax.tasks.text.encoder_inputs import attention_on_ids, max_text_length

@@ -9,7 +9,8 @@ from transformer_jax.data.pipeline.examples import Answers, Selection, Turns
 from transformer_jax.data.pipeline.store import Store
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.inference.config import DecodeConfig
-from transformer_jax.tasks.base import Setup, texts_of
+from transformer_jax.tasks.base import Setup
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.text.batching import WholeExamples
 
 

@@ -16,7 +16,8 @@ from transformer_jax.data.tokenizers.offsets import Span, token_spans
 from transformer_jax.errors import UserError, printable
 from transformer_jax.inference.config import DecodeConfig
 from transformer_jax.models.encoder import TextEncoder
-from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices, texts_of
+from transformer_jax.tasks.base import Result, Samples, Scores, sample_indices
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.labels import choose_labels
 from transformer_jax.tasks.text.encoder_task import EncoderTask
 from transformer_jax.tasks.text.token_windows import TokenWindows

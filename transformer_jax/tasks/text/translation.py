@@ -36,8 +36,8 @@ from transformer_jax.tasks.base import (
     Setup,
     TaskAssets,
     TrainingData,
-    texts_of,
 )
+from transformer_jax.tasks.inputs import texts_of
 from transformer_jax.tasks.text import generation, translation_analysis
 from transformer_jax.tasks.text.batching import (
     Batching,

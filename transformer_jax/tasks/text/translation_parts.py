@@ -1,6 +1,7 @@
 """The text on either side of a translator: an input is prepared, and its output restored."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -146,8 +147,13 @@ class Splitter:
             texts += before, self._restored(part, output)
         return "".join(texts) + document.ending * (len(outputs) == len(document.parts))
 
+    @functools.cached_property
+    def _copies_digits(self) -> bool:
+        """A model that was taught to copy writes a number digit by digit, and may lose count."""
+        return self.protects and has_placeholders(self.tokenizer)
+
     def _restored(self, part: Part, output: str) -> str:
-        if self.protects:
+        if self._copies_digits:
             output = digits.recounted(output, part.sentence)
         if self.case and casing.is_in_capitals(part.sentence):
             output = output.upper()

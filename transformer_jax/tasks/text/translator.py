@@ -20,7 +20,8 @@ from transformer_jax.models.recurrent import RecurrentEncoderDecoder
 from transformer_jax.models.text import EncoderDecoder
 from transformer_jax.tasks import attention_views
 from transformer_jax.tasks.attention_views import View
-from transformer_jax.tasks.base import Result, text_or_pair
+from transformer_jax.tasks.base import Result
+from transformer_jax.tasks.inputs import text_or_pair
 from transformer_jax.tasks.text import generation, results
 from transformer_jax.tasks.text.generation import Prompt
 from transformer_jax.tasks.text.languages import Openings
