@@ -148,12 +148,16 @@ class DataConfig(Settings):
         shared: dict[str, Any] = dict(self, train=None, valid=None, test=None, corpora={})
         shared |= {"weight": 1.0 if weighted else None, "is_mixed": len(corpora) > 1}
         scored = [(name, x) for name, c in corpora.items() for x in (c.valid, c.test) if x]
+        unordered = [
+            c.train for c in corpora.values() if c.train and not (c.languages or c.columns)
+        ]
         resolved = []
         for name, corpus in corpora.items():
             own: dict[str, Any] = {key: value for key, value in corpus if value is not None}
             if corpus.back_translated:
                 own = {"holdout": 0.0, "both_directions": False} | own
             elsewhere = tuple((f"the corpus {other}", x) for other, x in scored if other != name)
+            own["ordered_like"] = None if corpus.languages else next(iter(unordered), None)
             resolved.append(ResolvedCorpus(**shared | own, name=name, scored_elsewhere=elsewhere))
         return resolved
 
@@ -185,6 +189,8 @@ class ResolvedCorpus(DataConfig):
     is_mixed: bool
     """Whether there are other corpora."""
     scored_elsewhere: tuple[tuple[str, str], ...]
+    ordered_like: str | None
+    """The training data of the first corpus that leaves the order of its columns to its header."""
 
     def each_corpus(self) -> list["ResolvedCorpus"]:
         return [self]

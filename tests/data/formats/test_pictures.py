@@ -96,3 +96,12 @@ def test_pictures_of_another_split_are_not_trained_on_and_case_makes_no_class(tm
         "cat",
         "dog",
     ]
+
+
+@pytest.mark.parametrize("split", ["validation", "valid", "dev", "test"])
+def test_the_folders_of_splits_in_an_archive_are_never_classes(split, tmp_path):
+    for name in ("train/cat", "train/dog", f"{split}/cat"):
+        save(tmp_path / "pets" / name / "a.png")
+    archive = shutil.make_archive(str(tmp_path / "pets"), "zip", tmp_path / "pets")
+    with pytest.raises(tj.UserError, match="has folders for splits"):
+        tj.prepare("image-classification", {"data.train": archive})

@@ -95,6 +95,12 @@ def test_of_a_published_folder_only_the_training_files_are_trained_on(save, tmp_
     assert "README.md" in caplog.text
 
 
+def test_a_readme_does_not_bring_the_other_splits_of_a_text_into_training(save, tmp_path):
+    for name in ("train.txt", "valid.txt", "test.txt", "README.md"):
+        save(name, name)
+    assert read_all(str(tmp_path), DataConfig(train=str(tmp_path)), DOCUMENTS) == [("train.txt",)]
+
+
 def test_a_readme_among_notes_is_one_of_them(save, tmp_path):
     save("README.md", "one")
     save("a.md", "two")

@@ -252,3 +252,25 @@ def test_the_digest_of_pairs_is_the_one_that_saved_runs_hold(length):
     found = survey(sources.Shard("", lambda: pairs), holdout.source_hash)
     expected = b"\0a\xfeb\xff" + "é".encode() * length + b"\xfec\xff"
     assert found.digest == hashlib.sha256(expected).hexdigest()
+
+
+def test_sources_with_many_rows_each_give_only_their_share(prepare, tmp_path):
+    rows = (f"question {n}\tanswer {m}\n" for n in range(1200) for m in range(20))
+    (tmp_path / "a.tsv").write_text("".join(rows))
+    assert len(prepare(tmp_path / "a.tsv").valid) == pytest.approx(0.05 * 24_000, rel=0.2)
+
+
+def test_many_files_of_few_documents_give_only_their_share(prepare, tmp_path):
+    (folder := tmp_path / "books").mkdir()
+    for n in range(60):
+        write_documents(folder / f"{n}.jsonl", [f"book {n:02}, part {part}" for part in (1, 2)])
+    assert len(prepare(folder, DOCUMENTS).valid) == 6
+
+
+def test_a_long_line_that_a_table_has_is_not_validated_on_in_a_text_file(prepare, tmp_path):
+    lines = [f"Story {i:02} has a line of its own, which is long enough.\n" for i in range(100)]
+    (folder := tmp_path / "texts").mkdir()
+    (folder / "a.txt").write_text("".join(lines))
+    write_documents(folder / "b.jsonl", [f"Copy {n}\n{lines[98]}" for n in range(40)])
+    ((end,), *_) = prepare(folder, DOCUMENTS).valid
+    assert lines[97] in end and lines[98] not in end

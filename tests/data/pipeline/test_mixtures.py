@@ -142,3 +142,22 @@ def test_a_mistake_in_a_corpus_names_that_corpus_s_setting(prepare, save):
         prepare(train=path, corpora={"nwes": {"weight": 2}})
     with pytest.raises(UserError, match="No corpus has anything to validate on"):
         prepare(corpora={"a": {"train": path, "holdout": 0}})
+
+
+def test_a_document_in_a_corpus_s_own_validation_file_is_not_trained_on(prepare, save):
+    def documents(name, numbers):
+        return save(name, "".join(json.dumps({"text": f"note {n}"}) + "\n" for n in numbers))
+
+    other = {"train": documents("b.jsonl", range(10, 30)), "holdout": 0}
+    files = {"train": documents("a.jsonl", range(4)), "valid": documents("v.jsonl", [3])}
+    assert trained(prepare(DOCUMENTS, **files, corpora={"b": other})[0]) == [
+        f"note {n}" for n in range(3)
+    ]
+
+
+@pytest.mark.parametrize(("own", "source"), [({}, "Dog 0."), ({"languages": "de,en"}, "Hund 0.")])
+def test_the_first_corpus_orders_the_columns_of_one_without_languages(prepare, save, own, source):
+    first = save("a.tsv", table([("en", "de"), *pairs("Cat", "Katze", range(20))]))
+    second = save("b.tsv", table([("de", "en"), *pairs("Hund", "Dog", range(20))]))
+    corpora = prepare(train=first, corpora={"b": {"train": second, "holdout": 0} | own})
+    assert trained(corpora[1])[0] == source

@@ -122,7 +122,7 @@ def _by_folder(spec: str, paths: list[str]) -> list[tuple[str, str]]:
         path for path, components in zip(paths, parts, strict=True) if len(components) == depth + 1
     ]:
         raise UserError(f"{loose[0]} is in no class's folder. Move it into one, or remove it.")
-    names = {components[depth].lower() for components in parts}
-    if "train" in names and names & {"test", "val"}:
+    named = (splits.SPLIT_NAME.fullmatch(components[depth].lower()) for components in parts)
+    if {bool(split["train"]) for split in named if split} == {True, False}:
         raise UserError(f"{spec} has folders for splits, and not for classes. Name one of those.")
     return [(path, components[depth]) for path, components in zip(paths, parts, strict=True)]

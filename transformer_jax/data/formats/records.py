@@ -42,10 +42,10 @@ class RecordReader:
         self,
         fields: Fields,
         names: list[str] | None,
-        usual_titles: Callable[[], list[str] | None] = lambda: None,
+        usual_titles: Callable[[], list[list[str]]] = list,
         any_order: bool = False,
     ) -> None:
-        """`names` is `data.columns`. `usual_titles` gives the first file's chosen titles.
+        """`names` is `data.columns`. `usual_titles` gives the first files' chosen titles.
 
         With `any_order`, the roles of a conversation need not alternate.
         """
@@ -67,7 +67,8 @@ class RecordReader:
         if not table.header or self.is_header(table.header) or len(self.fields) == 1:
             return choice
         # Names such as `en` and `de` do not say which is the source, so the first file decides.
-        titles, usual = titles_of(table, choice), self._usual_titles() or []
+        titles = titles_of(table, choice)
+        usual = next((x for x in self._usual_titles() if set(x) & set(titles)), [])
         if sorted(titles) == sorted(usual):
             return [choice[titles.index(title)] for title in usual]
         if any(title in usual and usual.index(title) != n for n, title in enumerate(titles)):

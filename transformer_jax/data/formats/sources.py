@@ -94,8 +94,8 @@ def open_shards(spec: str, config: DataConfig, fields: Sequence[str]) -> list[Sh
             for source, target in _side_by_side(spec, groups)
         ]
     reader = _reader(groups[0][0], config, fields, any_order)
-    # The first file decides the order of columns whose names do not.
-    first = groups[0][0].stamp if len(fields) > 1 and not names else None
+    ordering = _ordering_files(groups[0][0], config) if len(fields) > 1 and not names else []
+    first = [file.stamp for file in ordering]
     return [
         _file_shard(file, files.digest(file.stamp, first, read_settings), config.encoding, reader)
         for group in groups
@@ -280,22 +280,25 @@ def _table_columns(spec: str | None, config: DataConfig, *kinds: Fields) -> list
     return _columns_of(file, config, *kinds)
 
 
+def _ordering_files(first: File, config: DataConfig) -> list[File]:
+    """The first files of the whole mixture, of the training data, and of the split being read."""
+    found = []
+    for spec in dict.fromkeys((getattr(config, "ordered_like", None), config.train)):
+        with contextlib.suppress(UserError):  # The training data may be gone.
+            found += [_first_file(spec, config)] if spec and splits.is_path(spec) else []
+    return [*found, first]
+
+
 def _reader(
     first: File, config: DataConfig, fields: Fields, any_order: bool = False
 ) -> RecordReader:
-    def usual_titles() -> list[str]:
-        """The chosen titles of the first training file, or else of this split's first."""
-        alone = RecordReader(fields, None)
-
-        def titles(file: File) -> list[str]:
-            table = alone.open(file, config.encoding)
-            return titles_of(table, alone.choose(table, table.sample))
-
-        for find in (lambda: _first_file(config.training_path, config), lambda: first):
-            with contextlib.suppress(UserError):  # The training data may be gone, or no table.
-                if found := titles(find()):
-                    return found
-        return []
+    def usual_titles() -> list[list[str]]:
+        alone, found = RecordReader(fields, None), []
+        for file in _ordering_files(first, config):
+            with contextlib.suppress(UserError):  # It may be no table.
+                table = alone.open(file, config.encoding)
+                found.append(titles_of(table, alone.choose(table, table.sample)))
+        return found
 
     return RecordReader(fields, parse_columns(config.columns, fields), usual_titles, any_order)
 

@@ -82,14 +82,19 @@ def _without_held_out(groups: list[list[File]], config: DataConfig) -> list[list
 
 
 def _named_for_training(group: list[File]) -> list[File]:
-    """Keeps only the `train` files, if every file is named for a split."""
+    """Keeps only the `train` files, if every file but a README is named for a split."""
     root = posixpath.commonpath(["/" + file.path.lstrip("/") for file in group])
     names = [file.path.lstrip("/")[len(root) - 1 :] for file in group]
     found = [SPLIT_NAME.search(name.lower()) for name in names]
     kept = [file for file, split in zip(group, found, strict=True) if split and split["train"]]
-    return kept if kept and all(found) else group
+    others = [file for file, split in zip(group, found, strict=True) if not split]
+    return kept if kept and all(map(_is_documentation, others)) else group
+
+
+def _is_documentation(file: File) -> bool:
+    return bool(DOCUMENTATION.fullmatch(file.name.rpartition("/")[2]))
 
 
 def _without_documentation(group: list[File], is_data: Callable[[File], bool]) -> list[File]:
-    kept = [file for file in group if not DOCUMENTATION.fullmatch(file.name.rpartition("/")[2])]
+    kept = [file for file in group if not _is_documentation(file)]
     return kept if 0 < len(kept) < len(group) and all(map(is_data, kept)) else group

@@ -195,7 +195,8 @@ class _Steps:
             held = each(self.host, parts, functools.partial(held_out_records, self.cache))
             records = valid or list(itertools.chain.from_iterable(held))
             validation.append(records if mixture.is_kept_from_training(config) else [])
-        found = overlaps(validation, self.fields, self.translations)
+        held_out = [n for n, corpus in enumerate(corpora) if not corpus.valid]
+        found = overlaps(validation, self.fields, self.translations, held_out)
         return [
             corpus._replace(parts=[part._replace(overlap=overlap) for part in corpus.parts])
             for corpus, overlap in zip(corpora, found, strict=True)

@@ -29,10 +29,12 @@ Version 1 tells Unicode forms apart, and holds out the end of a whole corpus of 
 """
 VERSION_FACT = "data_rules"
 MOST_CHARACTERS = 1_000_000
+HASH_BYTES = 7
+HASH_RANGE = 256**HASH_BYTES
 HASHED_CHARACTERS = 100_000
 """Texts that begin with this many equal characters count as duplicates."""
 FEW_FILES = 100
-"""Up to this many files, each is represented, however small it is beside the others."""
+"""Up to this many files, each is represented, unless that would far exceed the share."""
 MANY_DOCUMENTS = 20
 """From this many small files on, some are held out whole, in place of the end of each."""
 
@@ -44,7 +46,7 @@ def version_of(facts: Mapping[str, Any] | None) -> int:
 
 def _hash_as_spelled(record: Record) -> int:
     source = " ".join(record[0][:HASHED_CHARACTERS].casefold().split())
-    return int.from_bytes(hashlib.blake2b(source.encode(), digest_size=7).digest())
+    return int.from_bytes(hashlib.blake2b(source.encode(), digest_size=HASH_BYTES).digest())
 
 
 def source_hash(record: Record) -> int:
@@ -108,9 +110,13 @@ def choose(
         return (_by_document if version > 1 else _by_tail)(surveys, share)
     lowest = [[key for key, _ in survey.lowest] for survey in surveys]
     records = sum(survey.records for survey in surveys)
-    held = _lowest_share(sorted(set(itertools.chain.from_iterable(lowest))), records, share)
+    hashes = sorted(set(itertools.chain.from_iterable(lowest)))
+    if version > 1 and len(hashes) > MOST_SOURCES:
+        # Hashes are spread evenly, so the lowest tell how many sources there are, within a tenth.
+        records = min(records, int(1.1 * MOST_SOURCES * HASH_RANGE / hashes[MOST_SOURCES]))
+    held = _lowest_share(hashes, records, share)
     if version > 1 and len(surveys) <= FEW_FILES:
-        held |= {hashes[0] for hashes in lowest if len(hashes) >= max(0.5 / share, 2)}
+        held |= {own[0] for own in lowest if len(own) >= max(0.5 / share, 2)}
     return [Holdout(held, hash_for(fields, version))] * len(surveys)
 
 
@@ -150,10 +156,12 @@ def _whole_documents(surveys: Sequence[Survey], share: float) -> frozenset[int]:
     """Picks documents evenly: one whenever the share of the text seen so far calls for it."""
     held: set[int] = set()
     carried = 0.0
+    largest_first = 2 * share * sum(survey.characters for survey in surveys) / (len(surveys) or 1)
     for survey in surveys:
         documents = [(key, size) for key, size in survey.lowest if size <= MOST_CHARACTERS]
         several = len(survey.lowest) > 1
-        by_itself = several and len(surveys) <= FEW_FILES
+        has_one_to_spare = several and any(size <= largest_first for _, size in documents[:1])
+        by_itself = has_one_to_spare and len(surveys) <= FEW_FILES
         due = share * survey.characters + (0 if by_itself else carried)
         for index, (key, size) in enumerate(documents[: len(survey.lowest) - several]):
             if due < size / 2 and not (by_itself and index == 0):

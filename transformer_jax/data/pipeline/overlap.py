@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from transformer_jax.data.formats import sources
 from transformer_jax.data.formats.tables import Record
@@ -58,9 +58,14 @@ class Overlap:
 
 
 def overlaps(
-    validation: Sequence[Sequence[Record]], fields: Sequence[str], translations: bool = False
+    validation: Sequence[Sequence[Record]],
+    fields: Sequence[str],
+    translations: bool = False,
+    held_out: Collection[int] = (),
 ) -> list[Overlap]:
     """What each corpus must not train on, given the validation records of each.
+
+    `held_out` numbers the corpora whose holdout keeps their own documents apart already.
 
     A translation is left out if either of its texts is on either side of a validation pair, since
     that text may be a source or a target under another language's tag.
@@ -72,10 +77,11 @@ def overlaps(
             hashes |= {source_hash((text,)) for x in validation for text in _sentence_targets(x)}
         return [Overlap(frozenset(hashes), source_hash, translations)] * len(validation)
     found = []
-    for own in range(len(validation)):  # A corpus's own documents are kept apart by its holdout.
-        others = [record for n, records in enumerate(validation) if n != own for record in records]
-        lines = frozenset(line.strip() for (text,) in others for line in text.split("\n"))
-        found.append(Overlap(frozenset(map(source_hash, others)), lines=lines))
+    for own in range(len(validation)):
+        others = [x for n, x in enumerate(validation) if n != own or own not in held_out]
+        records = list(itertools.chain.from_iterable(others))
+        lines = frozenset(line.strip() for (text,) in records for line in text.split("\n"))
+        found.append(Overlap(frozenset(map(source_hash, records)), lines=lines))
     return found
 
 

@@ -140,10 +140,8 @@ def unseen_documents(
 
     A text file often has one document on each line, and its copies could be anywhere.
     """
-    running = [
-        (part, records) for part, records in zip(parts, held_out, strict=True) if part.shard.running
-    ]
-    lines = (line for _, records in running for (text,) in records for line in text.split("\n"))
+    running = (x for part, x in zip(parts, held_out, strict=True) if part.shard.running)
+    lines = (line for records in running for (text,) in records for line in text.split("\n"))
     long_lines = {line for line in lines if len(line) >= LONG_PASSAGE}
     stamp = digest(sorted(long_lines))
 
@@ -154,7 +152,7 @@ def unseen_documents(
 
         return list(cache.memoise(f"{digest(part.stamp, stamp)}.repeats", search))
 
-    searched = [part for part, _ in running] if long_lines else []
+    searched = parts if long_lines else []
     seen = set(itertools.chain.from_iterable(each(host, searched, repeated_in)))
     documents: dict[int, Record] = {}
     for part, records in zip(parts, held_out, strict=True):
