@@ -10,7 +10,9 @@ from tests import tiny
 from tests.models.test_text_models import logits_in_chunks, run
 from transformer_jax import sharding
 from transformer_jax.hardware.compute import Compute
+from transformer_jax.layers import auxiliary
 from transformer_jax.layers.linear import Linear
+from transformer_jax.layers.parameters import Role
 from transformer_jax.models import own_parts
 from transformer_jax.models.blueprint import Blueprint
 from transformer_jax.utils.flax import nnx
@@ -123,3 +125,27 @@ def test_a_part_with_other_state_than_weights_is_refused():
 def test_a_part_cannot_take_a_built_in_name():
     with pytest.raises(tj.UserError, match="named window already"):
         own_parts.register_mixer(type("window", (Average,), {}))
+
+
+class Penalised(nnx.Module):
+    def __init__(self, config, *, compute, rngs):
+        self.gate = Linear(config.width, config.width, role=Role.MATRIX, rngs=rngs)
+
+    def __call__(self, x):
+        return self.gate(x), {"calls": jnp.float32(1)}
+
+
+def test_swin_collects_the_losses_of_a_registered_part():
+    own_parts.register_feed_forward(Penalised)
+    shape = {"image_size": 16, "patch_size": 4, "stages": (2, 1), "window": 2}
+    config = tj.ModelConfig(width=8, heads=2, feed_forward_layer="Penalised", **shape)
+    with auxiliary.collect() as losses:
+        tj.Swin(config, 3, rngs=tj.Rngs(0))(tiny.normal(1, 16, 16, 3))
+    assert losses == {"calls": 3}
+
+
+def test_lora_updates_only_the_matrices_whose_role_is_a_block_s():
+    own_parts.register_feed_forward(Penalised)
+    config = tj.ModelConfig(layers=1, width=8, heads=2, feed_forward_layer="Penalised", lora_rank=2)
+    names = Blueprint(lambda rngs: tj.LanguageModel(config, 11, rngs=rngs)).shapes
+    assert {name.split(".")[3] for name in names if "lora" in name} == {"mixer"}

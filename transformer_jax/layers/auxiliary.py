@@ -38,7 +38,7 @@ def collect(real_rows: RealRows = None) -> Iterator[AuxiliaryLosses]:
 
 
 def report(losses: AuxiliaryLosses) -> None:
-    """A stack calls this once, outside any loop or recomputation of its blocks."""
+    """A stack calls this outside any compiled loop or recomputation of its blocks."""
     if (collecting := _collecting.get()) is None:
         return
     collected, real_rows = collecting

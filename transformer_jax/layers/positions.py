@@ -17,6 +17,11 @@ from transformer_jax.utils.flax import nnx
 Sinusoids = Literal["pairs", "halves", "fairseq"]
 
 
+def or_one_segment(segments: Int[Array, "batch length"] | None, shape: tuple[int, ...]) -> Array:
+    """Without segment ids, each row is one segment and has no padding."""
+    return jnp.ones(shape[:2], jnp.int32) if segments is None else jnp.asarray(segments)
+
+
 def positions_in(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
     """Each token's position within its segment, so that neither padding nor packing moves it."""
     index = jnp.arange(segments.shape[1])

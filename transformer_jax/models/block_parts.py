@@ -9,6 +9,7 @@ from transformer_jax.layers.experts.mixture import MixtureOfExperts
 from transformer_jax.layers.feed_forward import FeedForward
 from transformer_jax.layers.linear import Linear
 from transformer_jax.layers.norms import LayerNorm, NoNorm, RMSNorm
+from transformer_jax.layers.parameters import Role
 from transformer_jax.models import own_parts
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.utils.flax import nnx
@@ -101,7 +102,7 @@ def make_norm(
 
 
 def add_lora(blocks: nnx.Module, rank: int, rngs: nnx.Rngs) -> None:
-    """Gives every linear layer of the blocks a low-rank update, unless `rank` is 0."""
+    """Gives each `BLOCK_MATRIX` of the blocks a low-rank update, unless `rank` is 0."""
     for _, part in nnx.iter_modules(blocks):
-        if rank and isinstance(part, Linear):
+        if rank and isinstance(part, Linear) and Role.BLOCK_MATRIX in part.kernel.role:
             part.add_lora(rank, rngs)

@@ -16,7 +16,7 @@ from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.feed_forward import ACTIVATIONS
 from transformer_jax.layers.linear import Linear, product, weight
 from transformer_jax.layers.parameters import Role, add_role
-from transformer_jax.layers.positions import positions_in
+from transformer_jax.layers.positions import or_one_segment, positions_in
 from transformer_jax.models.block_parts import make_norm
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
@@ -151,7 +151,7 @@ class TextEncoder(nnx.Module):
         keys = split(dropout_key, 2)
         if self.kind != "classes":
             return self.logits(self.hidden(ids, segments, types, dropout_key=keys[0]), keys[1])
-        segments = jnp.ones(ids.shape, jnp.int32) if segments is None else segments
+        segments = or_one_segment(segments, ids.shape)
         first = jnp.take_along_axis(segments, jnp.argmax(segments != 0, axis=1)[:, None], axis=1)
         vectors = self.pooled(ids, segments, types, first, dropout_key=keys[0])
         return self.logits(vectors[:, 0], keys[1])
@@ -234,7 +234,7 @@ class TextEncoder(nnx.Module):
 
 def _last_token_first(ids: Ids, segments: SegmentIds) -> Ids:
     """Each text moved one to the right, behind its end token, as BART's decoder reads it."""
-    segments = jnp.ones(ids.shape, jnp.int32) if segments is None else segments
+    segments = or_one_segment(segments, ids.shape)
     index, remaining = jnp.arange(ids.shape[1]), positions_in(segments[:, ::-1])[:, ::-1]
     origins = jnp.where(positions_in(segments) == 0, index + remaining, index - 1)
     return jnp.take_along_axis(jnp.asarray(ids), origins, axis=1)
@@ -242,6 +242,6 @@ def _last_token_first(ids: Ids, segments: SegmentIds) -> Ids:
 
 def _token_dropout_scale(kept: Array, segments: SegmentIds) -> Float[Array, "batch length"]:
     """ESM-2's scale for each token: 0 if masked, and else as if 12% of its text were masked."""
-    segments = jnp.ones(kept.shape) if segments is None else segments
+    segments = or_one_segment(segments, kept.shape)
     same = segments[:, :, None] == segments[:, None]
     return 0.88 * kept * same.sum(axis=2) / jnp.maximum((same & kept[:, None]).sum(axis=2), 1)

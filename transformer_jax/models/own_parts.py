@@ -13,6 +13,7 @@ from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.mechanisms import custom
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key
+from transformer_jax.layers.positions import or_one_segment
 from transformer_jax.utils.flax import nnx
 
 Module = TypeVar("Module", bound=type[nnx.Module])
@@ -122,7 +123,7 @@ class OwnMixer(nnx.Module):
         return BeamState(tuple(x.reshape(slots, beams, *x.shape[1:]) for x in state))
 
     def _all(self, x: Vectors, causal: bool, segment_ids: Array | None) -> Vectors:
-        segment_ids = jnp.ones(x.shape[:2], jnp.int32) if segment_ids is None else segment_ids
+        segment_ids = or_one_segment(segment_ids, x.shape)
         return self.module(x, Mask(causal, segment_ids, segment_ids))  # type: ignore[no-any-return]
 
     def _step(

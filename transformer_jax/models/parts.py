@@ -1,5 +1,6 @@
 """Blocks and stacks from keyword arguments alone. They accept the settings of `ModelConfig`."""
 
+import dataclasses
 from typing import Any
 
 from transformer_jax.hardware.compute import DEFAULT
@@ -49,7 +50,7 @@ class DecoderBlock(Block):
         Args:
             options: `cross_mask` and `dropout_key`.
         """
-        mask = causal_mask() if mask is None else Mask(True, mask.query_segments, mask.key_segments)
+        mask = causal_mask() if mask is None else dataclasses.replace(mask, causal=True)
         return super().__call__(x, encoded, mask=mask, **options)
 
 

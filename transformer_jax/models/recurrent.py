@@ -16,7 +16,7 @@ from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.embedding import Embedding, OutputLayer
 from transformer_jax.layers.linear import Linear
-from transformer_jax.layers.positions import positions_in
+from transformer_jax.layers.positions import or_one_segment, positions_in
 from transformer_jax.layers.recurrent import GATES, Cell, State
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, RecurrentWork, Work
@@ -165,7 +165,8 @@ class RecurrentEncoderDecoder(nnx.Module):
         dropout_key: Key = None,
     ) -> Vectors:
         decoder, keys, rate = self.decoder.blocks, split(dropout_key, 3), self.config.dropout
-        source_segments, segments = _or_ones(source_segments, source), _or_ones(segments, ids)
+        source_segments = or_one_segment(source_segments, source.shape)
+        segments = or_one_segment(segments, ids.shape)
         encoded = self.encoder(self._embed(source), source_segments, keys[0])
         allowed = segments[:, :, None] == source_segments[:, None]
         summaries = _summaries(encoded, source_segments, allowed).swapaxes(0, 1)
@@ -243,10 +244,6 @@ class RecurrentEncoderDecoder(nnx.Module):
 
 def _restarted(carry: Carry, start: Carry, fresh: Bool[Array, "rows"]) -> Carry:
     return Carry(*jax.tree.map(lambda a, b: jnp.where(fresh, a.T, b.T).T, start, carry))
-
-
-def _or_ones(segments: SegmentIds, ids: Ids) -> Ids:
-    return jnp.ones(ids.shape, jnp.int32) if segments is None else jnp.asarray(segments)
 
 
 def _edges(segments: Ids) -> tuple[Bool[Array, "batch length"], Bool[Array, "batch length"]]:

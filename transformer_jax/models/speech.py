@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
@@ -10,7 +11,7 @@ from transformer_jax.layers.attention.kv_cache import Source
 from transformer_jax.layers.attention.multi_head import Vectors
 from transformer_jax.layers.convolution import Convolution
 from transformer_jax.layers.dropout import Key, dropout, split
-from transformer_jax.layers.positions import LearnedPositions
+from transformer_jax.layers.positions import LearnedPositions, sinusoidal_positions
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.cost import Pass, Work
 from transformer_jax.models.settings import GENERATOR, UsedSettings, text_settings, uses
@@ -36,10 +37,12 @@ class SpeechToText(Generator):
     ) -> None:
         super().__init__(config, vocabulary, True, compute, rngs)
         width = config.width
+        times = LearnedPositions(config.sound_tokens, width, rngs=rngs)
+        times.table[...] = sinusoidal_positions(jnp.arange(config.sound_tokens), width, "halves")
         self.encoder_stem = nnx.Dict(
             first=Convolution(config.mel_bins, width, (3,), compute=compute, rngs=rngs),
             second=Convolution(width, width, (3,), 2, compute=compute, rngs=rngs),
-            times=LearnedPositions(config.sound_tokens, width, rngs=rngs),
+            times=times,
         )
         self.encoder = Stack(config, compute=compute, rngs=rngs)
 

@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from transformer_jax.hardware.compute import DEFAULT, Compute
+from transformer_jax.layers import auxiliary
 from transformer_jax.layers.attention import probe
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.masks import segment_mask
 from transformer_jax.layers.attention.multi_head import MultiHeadAttention, Vectors
-from transformer_jax.layers.block import Block
+from transformer_jax.layers.block import Block, BlockOutput
 from transformer_jax.layers.convolution import Convolution, squares
 from transformer_jax.layers.dropout import Key, dropout, split
 from transformer_jax.layers.linear import Linear, uniform, weight
@@ -88,11 +89,13 @@ class Stage(nnx.Module):
         self.merge, self.remat = merge if merges else None, compute.remat is True
 
     def __call__(self, x: Vectors, dropout_key: Key) -> Vectors:
-        def run(block: Block, x: Vectors, key: Key) -> Vectors:
-            return block(x, dropout_key=key)
+        def run(block: Block, x: Vectors, key: Key) -> BlockOutput:
+            return block.run(x, Layout.of(None), dropout_key=key)
 
+        run_block = jax.checkpoint(run) if self.remat and not probe.is_on() else run
         for block, key in zip(self.blocks, split(dropout_key, len(self.blocks)), strict=True):
-            x = (jax.checkpoint(run) if self.remat and not probe.is_on() else run)(block, x, key)
+            x, _, losses = run_block(block, x, key)
+            auxiliary.report(losses)
         if self.merge is None or self.merge_norm is None:
             return x
         fours = squares(x.reshape(len(x), self.side, self.side, -1), 2).swapaxes(3, 4)

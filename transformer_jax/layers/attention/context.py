@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.layers.attention.kernels.portable import ByDistance
 from transformer_jax.layers.attention.kv_cache import NewTokens
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.positions import RoPE, positions_in
+from transformer_jax.layers.positions import RoPE, or_one_segment, positions_in
 
 
 class TokenPositions(NamedTuple):
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
     def token_positions(self, batch: int, length: int) -> TokenPositions:
         segment_ids = self.mask.key_segments
-        segment_ids = jnp.ones((batch, length), jnp.int32) if segment_ids is None else segment_ids
+        segment_ids = or_one_segment(segment_ids, (batch, length))
         positions = positions_in(segment_ids)
         starts = jnp.where(segment_ids != 0, jnp.arange(length) - positions, -1)
         return TokenPositions(positions, starts)

@@ -51,7 +51,8 @@ def failure(attend: Attend, case: Case, compute: Compute) -> str | None:
         with ThreadPoolExecutor(1) as pool:  # Another thread is outside the caller's trace.
             found = pool.submit(error, attend, case, compute).result()
     except Exception as problem:  # A missing library or a broken driver can raise anything.
-        return f"it failed its self-test with {str(problem).strip().splitlines()[0][:200]}"
+        reason = str(problem).strip() or type(problem).__name__
+        return f"it failed its self-test with {reason.splitlines()[0][:200]}"
     return None if found < TOLERANCE else f"it was off by {found:.0%} in its self-test"
 
 
