@@ -98,6 +98,7 @@ def test_weights_are_split_over_files_past_a_limit(tmp_path):
             {"weights": lambda _: {"model.encoder.embed_positions.weight": tiny.normal(64, 15)}},
             "no sinusoids",
         ),
+        ("bert-classes", {"config": {"problem_type": "regression"}}, "several outputs"),
         ("m2m-100", {"config": {"pad_token_id": 0}}, "pad_token_id=0"),
         ("bart-classes", {"config": {"decoder_start_token_id": 0}}, "decoder_start_token_id"),
         ("bart", {"config": {"decoder_ffn_dim": 8}}, "decoder_ffn_dim"),

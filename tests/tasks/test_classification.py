@@ -1,3 +1,5 @@
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -66,6 +68,15 @@ def test_labels_that_are_fractions_are_a_regression(tmp_path):
     (tmp_path / "a.tsv").write_text("sentence1\tsentence2\tscore\n" + rows)
     run = tiny.train("classification", tmp_path / "run", tmp_path / "a.tsv", LONGER)
     assert run.scores["pearson"] > 0.9
+
+
+def test_a_regression_is_exported_as_one(tmp_path):
+    rows = "".join(f"{text}\t{0.5 + ('because' in text)}\n" for text in SENTENCES)
+    (tmp_path / "a.tsv").write_text("sentence\tscore\n" + rows)
+    settings = {"model.pretrained": FIXTURES / "bert-classes", "data.train": tmp_path / "a.tsv"}
+    run = tj.train("classification", tmp_path / "run", settings | {"train.steps": 1})
+    tj.export(run, tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["problem_type"] == "regression"
 
 
 @pytest.mark.parametrize(

@@ -191,3 +191,24 @@ def test_a_step_of_dpo_trains_lora_on_8_bit_experts(tmp_path):
     layer = "decoder.blocks.0.feed_forward.experts.up"
     assert state.weights[f"{layer}.kernel"].values.dtype == np.int8
     assert f"{layer}.lora_up" in trainer.trained
+
+
+def test_an_adapter_keeps_a_prefix_that_its_base_on_the_hub_lacks(hub, tmp_path):
+    shutil.copytree(FIXTURES / "t5", tmp_path / "c2")
+    (path := tmp_path / "a.tsv").write_text("".join(f"a{' cat' * n}\ta mat\n" for n in range(9)))
+    settings = {"model.pretrained": "our/model", "data.train": path, "data.prefix": "the:"}
+    run = tj.train("translation", tmp_path / "run", LORA | settings | {"train.steps": 1})
+    tj.export(run, tmp_path / "peft", adapter=True)
+    assert tj.load(tmp_path / "peft").config.data.prefix == "the:"
+
+
+def test_an_adapter_may_update_one_expert(tmp_path):
+    old = tj.load(FIXTURES / "mixtral").model.decoder.blocks[0].feed_forward.experts.up.kernel[...]
+    down, up = tiny.normal(2, old.shape[2]), tiny.normal(old.shape[1], 2, seed=1)
+    module = "base_model.model.model.layers.0.block_sparse_moe.experts.1.w3"
+    write_adapter(tmp_path, {}, base_model_name_or_path=str(FIXTURES / "mixtral"), lora_alpha=2)
+    factors = {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    safetensors.numpy.save_file(factors, tmp_path / "adapter_model.safetensors")
+    new = tj.load(tmp_path).model.decoder.blocks[0].feed_forward.experts.up.kernel[...]
+    np.testing.assert_allclose(new[1] - old[1], up @ down, atol=1e-5)
+    np.testing.assert_array_equal(new[0], old[0])

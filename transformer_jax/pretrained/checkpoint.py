@@ -11,13 +11,13 @@ import numpy as np
 
 from transformer_jax.data.io import hub
 from transformer_jax.data.pipeline import holdout
-from transformer_jax.data.tokenizers import tokenizer_files
+from transformer_jax.data.tokenizers import sentence_piece, tokenizer_files
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.layers.parameters import HEAD_PREFIX, Role, Roles
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import generation, peft, preprocessing, sentence_models, tensors
-from transformer_jax.pretrained.family import FAMILIES, LEAVES, MULTI_LABEL, Link
+from transformer_jax.pretrained.family import FAMILIES, LEAVES, MULTI_LABEL, REGRESSION, Link
 from transformer_jax.utils.storage import Folder
 
 SMALL_FILES = (
@@ -28,7 +28,8 @@ SMALL_FILES = (
     *tokenizer_files.NAMES,
     *sentence_models.NAMES,
 )
-WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", sentence_piece.T5)
+WEIGHT_FILES = (tensors.SINGLE, tensors.INDEX, "model-*.safetensors", "pytorch_model-*.safetensors")
 
 
 class Checkpoint:
@@ -70,9 +71,9 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise UserError(f"{folder / name} is not valid JSON: {error}") from None
 
-    def _folder_with(self, name: str) -> Folder:
+    def _folder_with(self, *names: str) -> Folder:
         """An adapter's own files, such as its tokenizer, go over those of its base."""
-        return self._own_folder if self._own_folder.has(name) else self._folder
+        return self._own_folder if any(map(self._own_folder.has, names)) else self._folder
 
     @property
     def precision(self) -> str:
@@ -139,7 +140,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         if not self.family.reads_text:
             return None
-        tokenizer = Tokenizer.load(self._folder_with("tokenizer.json").path).as_published()
+        tokenizer = Tokenizer.load(self._folder_with(*VOCABULARY_FILES).path).as_published()
         if (start := self._generation.get("decoder_start_token_id")) is not None:
             tokenizer.start, tokenizer.settings["decoder_start_token"] = (
                 start,
@@ -156,7 +157,10 @@ class Checkpoint:
             count = self.config.get("num_labels", 2)
             names = self.config.get("id2label") or {i: f"LABEL_{i}" for i in range(count)}
             facts[head] = [str(names[key]) for key in sorted(names, key=int)]
-        if head == "classes" and self.config.get("problem_type") == MULTI_LABEL:
+        problem = self.config.get("problem_type") if head == "classes" else None
+        if problem == REGRESSION and len(names) > 1:
+            raise self.family.unsupported("problem_type", "a regression with several outputs")
+        if problem == MULTI_LABEL:
             facts["multi_label"] = True
         if head == "spans" and self.config.get("allow_no_answer"):
             facts["unanswerable"] = True

@@ -20,7 +20,7 @@ from transformer_jax.models.catalog import ModelClass
 from transformer_jax.models.config import ModelConfig
 from transformer_jax.models.encoder import TextEncoder
 from transformer_jax.pretrained import generation, peft, sentence_models, tensors, token_order
-from transformer_jax.pretrained.family import FAMILIES, MULTI_LABEL, Family, Json
+from transformer_jax.pretrained.family import FAMILIES, MULTI_LABEL, REGRESSION, Family, Json
 from transformer_jax.utils.storage import TEMPORARY, writing
 
 
@@ -99,7 +99,10 @@ def export(
             "id2label": dict(enumerate(labels)),
             "label2id": {n: i for i, n in enumerate(labels)},
         }
-    config |= {"problem_type": MULTI_LABEL} if facts.get("multi_label") else {}
+    if facts.get("multi_label"):
+        config["problem_type"] = MULTI_LABEL
+    elif family.head(task) == "classes" and len(labels) == 1:
+        config["problem_type"] = REGRESSION  # Without it, a pipeline takes the score's sigmoid.
     config |= {"allow_no_answer": True} if facts.get("unanswerable") else {}
     files = {"config.json": config, **family.files(model, facts)}
     if tokenizer:

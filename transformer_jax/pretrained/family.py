@@ -31,8 +31,8 @@ HEADS = {
     "ForObjectDetection": "objects",
 }
 """Our name for the head of each of transformers' classes, by the end of the class's name."""
-MULTI_LABEL = "multi_label_classification"
-"""The `problem_type` of a classifier that gives a text any number of labels."""
+MULTI_LABEL, REGRESSION = "multi_label_classification", "regression"
+"""The `problem_type` of a classifier that gives a text any number of labels, or a score."""
 
 
 @dataclasses.dataclass(frozen=True)

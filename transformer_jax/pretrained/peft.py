@@ -62,7 +62,7 @@ class AdaptedTensors(tensors.Tensors):
             if (
                 down is None
                 or up is None
-                or name not in self.names
+                or name not in self._locations
                 or not down.ndim == up.ndim == 2
             ):
                 raise UserError(

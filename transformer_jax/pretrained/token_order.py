@@ -33,6 +33,8 @@ def with_padding_at(
         spec["model"]["vocab"] = [pieces[moved(token)] for token in range(len(pieces))]
     else:
         raise UserError("This export needs a tokenizer whose pad token is in its vocabulary.")
+    if spec["model"].get("unk_id") is not None:
+        spec["model"]["unk_id"] = moved(spec["model"]["unk_id"])
     added = (token | {"id": moved(token["id"])} for token in spec["added_tokens"])
     spec["added_tokens"] = sorted(added, key=lambda token: token["id"])
     before, after = (

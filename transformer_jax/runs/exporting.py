@@ -7,13 +7,16 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from transformer_jax.config.schema import Config
 from transformer_jax.data.io import hub
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import DEFAULT
 from transformer_jax.layers.parameters import Role, Roles
 from transformer_jax.models.blueprint import Blueprint
 from transformer_jax.models.catalog import model_class
+from transformer_jax.models.config import ModelConfig
 from transformer_jax.pretrained import export, peft
+from transformer_jax.pretrained.checkpoint import Checkpoint
 from transformer_jax.runs.opening import Opened
 from transformer_jax.training.origins import Origin, SavedRun
 from transformer_jax.utils.storage import absolute
@@ -38,7 +41,7 @@ def export_model(opened: Opened, mesh: Mesh, out: str | os.PathLike[str], adapte
     lora = None
     if adapter:
         run = _with_only_lora(origin, roles)
-        lora = _adapter(run, config.model.pretrained or "", mesh)
+        lora = _adapter(run, config, mesh)
         weights = dict(run.starting_weights(shapes, roles))
     else:
         weights = dict(origin.weights(shapes, roles, new_head=False))
@@ -58,9 +61,23 @@ def _with_only_lora(origin: Origin, roles: Roles) -> SavedRun:
     return origin
 
 
-def _adapter(run: SavedRun, start: str, mesh: Mesh) -> peft.Adapter:
-    """A base on the hub is only named. Any other may change or go, so it is written too."""
-    factors = run.lora_factors(mesh)
+def _adapter(run: SavedRun, config: Config, mesh: Mesh) -> peft.Adapter:
+    """A base on the hub is only named, if it has the run's settings. Any other is written too."""
+    factors, start = run.lora_factors(mesh), config.model.pretrained or ""
     if run.base is None:
-        return peft.Adapter(factors, start if hub.is_name(start) else None)
-    return peft.Adapter(factors, run.base.revision and run.base.model, run.base.revision)
+        name, revision = start if hub.is_name(start) else None, None
+    else:
+        name, revision = run.base.revision and run.base.model, run.base.revision
+    if name and _reads_alike(Checkpoint(name, revision), config):
+        return peft.Adapter(factors, name, revision)
+    return peft.Adapter(factors, None)
+
+
+def _reads_alike(base: Checkpoint, config: Config) -> bool:
+    """The prefix and the stretching of positions are in `config.json`, which an adapter lacks."""
+    published = base.settings(base.task)
+    own, theirs = (
+        (model.rotary_factor, model.yarn_context)
+        for model in (config.model, ModelConfig(**published["model"]))
+    )
+    return own == theirs and config.data.prefix.strip() == published["data"].get("prefix", "")
