@@ -45,11 +45,12 @@ def main() -> None:
     auto, parameters = train("auto", {})
     same_tokens = {"data.vocabulary": auto["data"]["vocabulary"] or "null"}
     rate = auto["optimizer"]["learning_rate"]
+    same_shape = {"model.width": auto["model"]["width"]}
     others = {
         "half-size": {"model.size": parameters // 2},
         "twice-size": {"model.size": parameters * 2},
-        "half-rate": {"optimizer.learning_rate": rate / 2},
-        "twice-rate": {"optimizer.learning_rate": rate * 2},
+        "half-rate": {"optimizer.learning_rate": rate / 2} | same_shape,
+        "twice-rate": {"optimizer.learning_rate": rate * 2} | same_shape,
     }
     for name in others if args.only is None else args.only:
         train(name, others[name] | same_tokens)

@@ -37,6 +37,8 @@ READ = (
 WIDTHS = (*range(64, 256, 32), *range(256, 1024, 64), *range(1024, 8193, 256))
 MOST_EPOCHS = 30
 R_DROP = 1.5
+TARGET_TOKENS = 24
+"""Of a usual sentence."""
 PARAMETERS_A_DATA_TOKEN = 6
 """A model larger than this many times its data only learns the data by heart sooner."""
 SMALL_MODEL = 800_000
@@ -68,7 +70,7 @@ def machine_of(device: Device, count: int) -> Machine:
 
 def tokens_for(parameters: float) -> float:
     """The run that suits a model: Chinchilla's 20 tokens a parameter at a billion, fewer below."""
-    return float(20 * parameters * min(parameters / 1e9, 1) ** 0.25)
+    return float(20 * parameters * min(parameters / 1e9, 1) ** 0.28)
 
 
 def choose(
@@ -82,12 +84,9 @@ def choose(
     """A value for each of `keys`, to suit the other settings, which are `fixed`."""
     run = _Run(fixed, data, machine, has_encoder)
     shape = run.best_shape()
-    parameters = run.parameters(shape)
-    r_drop = fixed.get("model.r_drop", R_DROP * run.has_time_to_spare(parameters))
-    tokens = run.tokens(parameters, passes=2 if r_drop else 1)
-    batch = run.batch(
-        min(tokens, 10 * data.tokens), shape
-    )  # Later passes bring little that is new.
+    r_drop = fixed.get("model.r_drop", R_DROP * run.has_time_to_spare(shape))
+    tokens = run.tokens(shape, passes=2 if r_drop else 1)
+    batch = run.batch(min(tokens, 10 * data.tokens), shape)  # Later passes bring little new.
     epochs, steps, scale = tokens / data.tokens, tokens / batch, min(128 / shape["model.width"], 2)
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
@@ -114,6 +113,11 @@ def choose(
     return {key: values.get(key) for key in keys}
 
 
+def has_effect(key: str, value: Any) -> bool:
+    """Whether a choice is worth printing: a dropout of 0 or a length penalty of 1 is not."""
+    return bool(value) and (key, value) != ("decode.length_penalty", 1)
+
+
 class _Run(NamedTuple):
     fixed: Mapping[str, Any]
     data: DataSize
@@ -136,7 +140,7 @@ class _Run(NamedTuple):
 
         def distance(shape: dict[str, Any]) -> float:
             parameters = self.parameters(shape)
-            too_short = math.log(tokens_for(parameters) / self._affordable_tokens(parameters))
+            too_short = math.log(tokens_for(parameters) / self._affordable_tokens(shape))
             return abs(max(too_short / 2, math.log(parameters / most)))
 
         return min(shapes, key=distance)
@@ -193,40 +197,40 @@ class _Run(NamedTuple):
         blocks = (layers + decoder_layers) * (attention + feed_forward) + decoder_layers * attention
         return int(blocks + tables * width * (vocabulary or self._usual_vocabulary))
 
-    def _affordable_tokens(self, parameters: int, passes: int = 1) -> float:
+    def _affordable_tokens(self, shape: Mapping[str, Any], passes: int = 1) -> float:
         """The given length in tokens, or what the machine does in its usual time."""
         steps, epochs, tokens, minutes = map(self.fixed.get, LENGTH)
         if steps:
-            return float(steps * (self._given_batch(128) or 2 * self.machine.least_batch))
+            return float(steps * self.batch(0, shape))
+        parameters = self.parameters(shape)
         by_time = (
             60 * (minutes or self.machine.minutes) * self.machine.flops / (6 * parameters * passes)
         )
         return float(tokens or (epochs and epochs * self.data.tokens) or by_time)
 
-    def has_time_to_spare(self, parameters: int) -> bool:
+    def has_time_to_spare(self, shape: Mapping[str, Any]) -> bool:
         """Whether a translator runs out of data long before it runs out of time."""
         is_timed = not any(map(self.fixed.get, LENGTH[:3]))
-        epochs = self._affordable_tokens(parameters) / self.data.tokens
+        epochs = self._affordable_tokens(shape) / self.data.tokens
         has_teacher = self.fixed.get("tuning.teacher")
         return self.has_encoder and is_timed and not has_teacher and epochs > 1.5 * MOST_EPOCHS
 
-    def tokens(self, parameters: int, passes: int) -> float:
+    def tokens(self, shape: Mapping[str, Any], passes: int) -> float:
         """With no length given, `auto` reads all of the data, and no run reads it too often."""
-        tokens = self._affordable_tokens(parameters, passes)
+        tokens = self._affordable_tokens(shape, passes)
         if any(map(self.fixed.get, LENGTH)):
             return tokens
         is_auto = self.fixed["model.size"] == "auto"
-        wanted = max(tokens, self.data.tokens) if is_auto else tokens_for(parameters)
+        wanted = max(tokens, self.data.tokens) if is_auto else tokens_for(self.parameters(shape))
         return min(wanted, MOST_EPOCHS * self.data.tokens)
-
-    def _given_batch(self, row_tokens: int) -> int | None:
-        rows, tokens = map(self.fixed.get, BATCH)
-        return rows * row_tokens if rows else tokens
 
     def batch(self, tokens: float, shape: Mapping[str, Any]) -> int:
         """It grows with the run, which keeps at least some hundred steps."""
-        if given := self._given_batch(24 if self.has_encoder else shape["model.context"]):
-            return given
+        rows, given = map(self.fixed.get, BATCH)
+        if rows:
+            return int(rows * (TARGET_TOKENS if self.has_encoder else shape["model.context"]))
+        if given:
+            return int(given)
         if self.fixed.get("train.steps"):
             return 2 * self.machine.least_batch
         ideal = max(2048 * (tokens / 3e6) ** 0.55, min(self.machine.least_batch, tokens / 500), 512)
