@@ -84,3 +84,30 @@ def test_adapting_a_run_of_ours_keeps_its_recipe(translation_run):
     original = tj.load(translation_run).config
     assert (adapted.optimizer, adapted.data.copying) == (original.optimizer, original.data.copying)
     assert (adapted.model.width, adapted.provisional) == (original.model.width, "")
+
+
+def test_a_variant_of_the_task_keeps_the_recipe_too(language_run):
+    adapted = tj.load_config(
+        "language-model", {"model.pretrained": language_run, "task": "conversation"}
+    )
+    assert adapted.optimizer == tj.load(language_run).config.optimizer
+
+
+def test_a_batch_in_rows_gives_the_choices_of_the_same_batch_in_tokens():
+    def chosen(batch):
+        config = tj.load_config("translation", batch | {"train.steps": 1000}).sized(SMALL, POD)
+        return config.model, config.optimizer
+
+    assert chosen({"train.batch_size": 64}) == chosen(
+        {"train.batch_tokens": 64 * sizing.TARGET_TOKENS}
+    )
+
+
+def test_on_resuming_a_given_setting_goes_over_the_one_that_the_size_chose(pairs_file, tmp_path):
+    settings = {k: v for k, v in tiny.SETTINGS.items() if k != "train.steps"}
+    settings |= {"data.train": pairs_file, "model.size": 1000, "train.batch_tokens": 4096}
+    run = tj.train("translation", tmp_path / "run", settings)
+    assert tj.load(run).config.decode.length_penalty == 1.5
+    steps = tiny.latest_step(run) + 2
+    tj.train("translation", run, settings | {"train.steps": steps, "decode.length_penalty": 1})
+    assert (tiny.latest_step(run), tj.load(run).config.decode.length_penalty) == (steps, 1)

@@ -21,7 +21,7 @@ NOTICE = "<!-- Written by `make docs`. Edit the docstrings. -->"
 COMMON = yaml.safe_load((Path(__file__).parent / "common.yaml").read_text("utf-8"))
 METHODS = {
     tj.Predictor: "predict stream iter_text chat score predict_lines score_lines plot attention "
-    "export evaluate",
+    "input_at export evaluate mean_loss",
     tj.Chat: "iter_text",
     tj.AttentionMaps: "save figure page",
     tj.Experiment: "model optimizer batches loss save",

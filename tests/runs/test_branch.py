@@ -26,6 +26,9 @@ def test_a_cooldown_falls_from_the_checkpoints_rate_and_resumes_without_its_pare
     rates = {7 + n: 0.006 * 6 / 7 * (4 - n) / 4 for n in range(4)}
     assert {x["step"]: x["learning_rate"] for x in tiny.rows(out)} == pytest.approx(rates, rel=1e-5)
 
+    adapted = tj.load_config("language-model", {"model.pretrained": out}).optimizer
+    assert (adapted.name, adapted.cooldown_start, adapted.warmup) == ("muon", None, 100)
+
     whole = tiny.state_bits(out)
     shutil.rmtree(out / "checkpoints/10")
     shutil.rmtree(parent)

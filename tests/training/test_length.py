@@ -12,7 +12,6 @@ from transformer_jax.training.checkpoints import Progress
 from transformer_jax.training.config import TrainConfig
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.optimizer import OptimizerConfig, Phases, make_schedule
-from transformer_jax.training.run_folder import RunFolder
 
 
 class Clock:
@@ -123,7 +122,7 @@ def test_a_timed_run_ends_with_its_schedule_and_resumes_exactly_at_another_speed
     step_seconds, changes = 2, {"train.minutes": 1, "train.log_every": 1, "train.eval_every": 25}
     whole = tiny.train("language-model", tmp_path / "whole", documents_file, changes)
     assert "comes to 30 steps" in caplog.text
-    assert whole.metrics[-1]["step"] == RunFolder(whole).facts["steps"] == 30
+    assert whole.metrics[-1]["step"] == 30
     assert whole.metrics[-1]["learning_rate"] == pytest.approx(0.006 / 18, rel=1e-4)
 
     step_seconds, parts = 7, shutil.copytree(whole, tmp_path / "parts")

@@ -94,3 +94,15 @@ def test_a_score_that_would_not_be_there_is_refused_first(tmp_path, pairs_file, 
     with pytest.raises(tj.UserError, match=message):
         tiny.train("translation", tmp_path / "run", pairs_file, changes)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_scoring_that_ranks_a_run_s_steps_cannot_change(tmp_path, pairs_file):
+    run = tiny.train("translation", tmp_path / "run", pairs_file, {"train.select_by": "bleu"})
+    with pytest.raises(tj.UserError, match=r"other settings: data\.bleu_tokenizer"):
+        tiny.train("translation", run, pairs_file, {"data.bleu_tokenizer": "char"})
+
+
+def test_a_missing_glossary_is_refused_before_anything_is_written(tmp_path, pairs_file):
+    with pytest.raises(tj.UserError, match=r"terms\.tsv"):
+        tiny.train("translation", tmp_path / "run", pairs_file, {"decode.glossary": "terms.tsv"})
+    assert not (tmp_path / "run").exists()

@@ -52,8 +52,8 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
         rate, model = rate / (5 if lora else 25), model.replace(dropout=0.0, r_drop=0.0)
     optimizer = OptimizerConfig(learning_rate=float(f"{rate:.1g}"), weight_decay=0.01)
     data = {"prefix": sections["data"].get("prefix", ""), "tokenizer": None}
-    if isinstance(origin, SavedRun) and not (lora or origin.has_lora) and origin.task == task:
-        optimizer = OptimizerConfig(**sections["optimizer"])  # A run of ours keeps its recipe.
+    if isinstance(origin, SavedRun) and not (lora or origin.has_lora) and _alike(origin.task, task):
+        optimizer = _recipe(OptimizerConfig(**sections["optimizer"]))
     data["copying"] = sections["data"].get("copying", 0.0)
     # Weights that are published in 16 bits lose nothing by being held in them.
     frozen_precision = "auto" if origin.precision == "float32" else origin.precision
@@ -67,6 +67,19 @@ def derived_settings(merged: Mapping[str, Any], by_user: Mapping[str, Any]) -> d
             "optimizer": optimizer.model_dump(),
         }
     )
+
+
+def _alike(first: str, second: str) -> bool:
+    """Whether two tasks are trained the same way, as a task and its variants are."""
+    a, b = find_task(first), find_task(second)
+    return (issubclass(a, b) or issubclass(b, a)) and a.has_reference == b.has_reference
+
+
+def _recipe(saved: OptimizerConfig) -> OptimizerConfig:
+    """A run's optimizer, for a new run. A branch's cooldown counts its parent's steps."""
+    if saved.cooldown_start is None:
+        return saved
+    return saved.replace(cooldown_start=None, warmup=OptimizerConfig().warmup)
 
 
 def _needs_shorter_rows(model: ModelConfig, task: str) -> bool:

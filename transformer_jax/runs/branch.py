@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from transformer_jax.config import sizing
 from transformer_jax.config.schema import Config, Overrides, Source
 from transformer_jax.data.config import general_key
 from transformer_jax.errors import UserError
@@ -23,9 +24,9 @@ log = logging.getLogger(__name__)
 COOLDOWN_SHARE = 0.2
 """The default length of a cooldown, as a share of the steps before it."""
 BRANCH_SETTINGS = (
-    *("train.steps", "train.epochs", "train.tokens", "train.minutes"),
-    *("train.select_by", "train.scored_examples", "train.label_smoothing"),
-    *("model.dropout", "model.attention_dropout"),
+    *sizing.LENGTH,
+    *resume.SCORING,
+    *("train.select_by", "train.label_smoothing", "model.dropout", "model.attention_dropout"),
     *(f"optimizer.{name}" for name in OptimizerConfig.model_fields if name != "name"),
 )
 """With `resume.MAY_CHANGE`, the settings that leave the state and the place in the data valid."""

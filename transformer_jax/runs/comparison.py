@@ -70,7 +70,8 @@ def summary(folder: RunFolder) -> run_report.Summary:
         loss, step = best[VALID + "loss"], best["step"]
         scores = scores if scores.get("step") == step else {"step": step, "loss": loss}
     # A report gets passed around, and an address of data may hold a password.
-    settings = {k: v for k, v in config.flat().items() if general_key(k) not in PATH_SETTINGS}
+    places = (*PATH_SETTINGS, "decode.glossary", "decode.draft")
+    settings = {k: v for k, v in config.flat().items() if general_key(k) not in places}
     digests = {key: value[:8] for key, value in facts.get("fingerprints", {}).items()}
     settings |= {f"{key} (a digest of its content)": value for key, value in digests.items()}
     if start := stored["model"]["pretrained"]:

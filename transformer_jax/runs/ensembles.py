@@ -30,16 +30,11 @@ def check_compatible(purpose: str, tasks: Sequence[tuple[str, Task]]) -> None:
                 f"{purpose} needs models of one kind. {first_path} is a model for {first.name}, "
                 f"and {path} for {task.name}."
             )
-        if _vocabulary(task) != _vocabulary(first):
+        if task.vocabulary != first.vocabulary or not task.tokenizer.has_tokens_of(first.tokenizer):
             raise UserError(
                 f"{purpose} needs one vocabulary, and {first_path} and {path} have different "
                 f"tokenizers. Train the second with data.tokenizer={first_path}."
             )
-
-
-def _vocabulary(task: Task) -> tuple[int, int, int, list[str]]:
-    tokenizer = task.tokenizer
-    return task.vocabulary, tokenizer.start, tokenizer.end, tokenizer.pieces(range(tokenizer.size))
 
 
 def mean_loss(task: Any, model: Ensemble, mesh: Mesh, batches: Batches) -> tuple[float, float]:

@@ -24,8 +24,9 @@ from transformer_jax.hardware.devices import Device
 from transformer_jax.layers.dropout import Key
 from transformer_jax.layers.parameters import Role
 from transformer_jax.models.blueprint import Blueprint, Weights, weights_of
-from transformer_jax.runs import tuning
 from transformer_jax.runs.fitting import make_trainer
+from transformer_jax.runs.frozen_weights import FrozenWeights
+from transformer_jax.runs.teacher import check_teacher, open_teacher, with_teachers_tokenizer
 from transformer_jax.tasks.base import REFERENCE, Batch, Loss, TaskAssets, find_task
 from transformer_jax.tasks.text.benchmarks import read_benchmarks
 from transformer_jax.training import cluster
@@ -57,7 +58,8 @@ def sized(config: Config, device: Device, count: int) -> Config:
     machine = sizing.machine_of(device, count)
     final = config.sized(find_task(config.task).measure(config), machine)
     values = final.flat()
-    chosen = (f"{k}={values[k]}" for k in config.provisional.split(",") if values[k] is not None)
+    keys = (k for k in config.provisional.split(",") if sizing.has_effect(k, values[k]))
+    chosen = (f"{k}={values[k]}" for k in keys)
     log.info("model.size=%s chose %s.", config.model.size, " ".join(chosen))
     return final
 
@@ -83,9 +85,9 @@ class Experiment:
             # A new run takes today's rules for data, whichever its starting model had.
             facts = self._origin.facts | {holdout.VERSION_FACT: holdout.VERSION}
             assets = TaskAssets(self._origin.tokenizer, facts)
-        self._teacher = tuning.open_teacher(config)
+        self._teacher = open_teacher(config)
         if self._teacher and not (assets or config.data.tokenizer):
-            config, assets = tuning.with_teachers_tokenizer(config, self._teacher)
+            config, assets = with_teachers_tokenizer(config, self._teacher)
         if config.provisional:
             config = sized(config, devices.running(), jax.device_count())
             config.check_mesh(jax.device_count(), training=True)
@@ -97,9 +99,9 @@ class Experiment:
         self.steps = planned_steps(config.train, self.task, self.data.batches)
         self.benchmarks = read_benchmarks(self.task, config.train.benchmarks)
         if self._teacher:
-            tuning.check_teacher(self.task, self._teacher)
+            check_teacher(self.task, self._teacher)
             self.task.teacher = self._teacher.task
-        self.frozen: tuning.FrozenWeights
+        self.frozen: FrozenWeights
 
     def trainer(self, mesh: Mesh) -> Trainer:
         """A loop of your own differentiates the whole model, so LoRA's base stays in float32."""
@@ -115,7 +117,7 @@ class Experiment:
         shapes = {
             n: x for n, x in shapes.items() if not (roles[n] & new or n.startswith(REFERENCE))
         }
-        self.frozen = tuning.FrozenWeights(trainer)
+        self.frozen = FrozenWeights(trainer)
         return self.frozen.start(
             self._origin, self._teacher.origin if self._teacher else None, shapes
         )

@@ -138,11 +138,18 @@ class Predictor:
         is_path = isinstance(inputs, str | os.PathLike)
         return list(self.task.inputs_at(os.fspath(inputs)) if is_path else inputs)
 
-    def input_at(self, path: str) -> Any:
-        """Reads a whole file as one input."""
-        found = list(self.task.inputs_at(path))
+    def input_at(self, place: str) -> Any:
+        """Reads a whole file as one input.
+
+        Args:
+            place: Its path or address.
+
+        Example:
+            document = translator(translator.input_at("news.en"))
+        """
+        found = list(self.task.inputs_at(place))
         if len(found) > 1 and (self.task.takes_files or isinstance(found[0], fasta.Protein)):
-            raise UserError(f"{path} holds {len(found)} inputs. Give one.")
+            raise UserError(f"{place} holds {len(found)} inputs. Give one.")
         return "\n".join(found)
 
     def stream(self, given: Any, write: Callable[[str], Any] | None = None, **options: Any) -> None:
@@ -302,18 +309,25 @@ class Predictor:
             scores | task.assess(self.model, self.mesh, examples, scores.get("loss", math.nan))[0]
         )
 
-    def mean_loss(self, examples: Sequence[Any], task: Task | None = None) -> tuple[float, float]:
-        """The mean loss, and the number of tokens or examples that it is over.
+    def mean_loss(self, examples: Sequence[Any]) -> tuple[float, float]:
+        """Returns the mean loss, and the number of tokens or examples that it is over.
 
-        In a mixture, `task` is that of the examples' corpus.
+        Args:
+            examples: The task's records, such as pairs of texts.
+
+        Example:
+            loss, tokens = translator.mean_loss([("A dog runs.", "Ein Hund läuft.")])
         """
-        total, weight, _ = self.loss_sums(examples, task)
+        total, weight, _ = self.loss_sums(examples)
         return total / (weight or 1), weight
 
     def loss_sums(
         self, examples: Sequence[Any], task: Task | None = None
     ) -> tuple[float, float, dict[str, float]]:
-        """As `mean_loss`: the summed loss, its weight, and the sums of the task's metrics."""
+        """The summed loss, its weight, and the sums of the task's metrics.
+
+        In a mixture, `task` is that of the examples' corpus.
+        """
         batches = (task or self.task).batches(examples, self.config.train.batch)
         if self.task.has_reference:
             self._refuse_ensemble("be scored on preferences")

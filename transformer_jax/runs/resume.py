@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from transformer_jax.config import presets
+from transformer_jax.config import presets, sizing
 from transformer_jax.config.schema import (
     ALTERNATIVES,
     PATH_SETTINGS,
@@ -33,13 +33,15 @@ from transformer_jax.utils.yaml_files import read_yaml
 log = logging.getLogger(__name__)
 
 MAY_CHANGE = (
-    *("train.steps", "train.epochs", "train.tokens", "train.minutes", "train.patience"),
-    *("mesh.", "compute.", "precision", "train.accumulate"),
+    *sizing.LENGTH,
+    *("train.patience", "mesh.", "compute.", "precision", "train.accumulate"),
     *("train.log_every", "train.eval_every", "train.checkpoint_", "train.keep_", "train.tracker"),
     *("train.profile_step", "train.peak_teraflops"),
-    *("decode.", "data.bleu_tokenizer", "data.max_skipped", "data.role_order"),
-    *set(PATH_SETTINGS) - {"model.pretrained"},  # What these hold is compared by its fingerprint.
+    *("decode.", "data.max_skipped", "data.role_order"),
+    *set(PATH_SETTINGS) - {"model.pretrained"},  # `check_data` compares what is trained on.
 )
+SCORING = ("train.scored_examples", "data.bleu_tokenizer", "decode.threshold")
+"""These may change only while the loss ranks the steps, as they would rescale any other score."""
 DEVICE_CHOICES = (
     *("mesh.data", "mesh.fsdp", "train.accumulate", "train.peak_teraflops"),
     *("compute.remat", "compute.attention"),
@@ -59,6 +61,12 @@ class Request:
     """The settings that the user gave, as opposed to a preset or a default."""
     preset: str | None
     """The preset that the command names, or that its file extends."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config's values, without the guesses that stand in for those of `model.size`."""
+        guessed = {"provisional", *self.config.provisional.split(",")}
+        return {key: value for key, value in self.config.flat().items() if key not in guessed}
 
 
 def read_request(source: Source | Config, overrides: Overrides, folder: RunFolder) -> Request:
@@ -98,7 +106,7 @@ def _follow_extends(source: str) -> tuple[str | None, set[str]]:
 
 def request_facts(request: Request, config: Config) -> dict[str, Any]:
     """For `run.json`: the preset, and the requested value of each setting that the data changed."""
-    requested, chosen = request.config.flat(), config.flat()
+    requested, chosen = request.settings, config.flat()
     fitted = {
         key: requested[key]
         for key in requested
@@ -129,15 +137,16 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
     """The saved config with the user's changes. Raises for any that would make another run."""
     facts, old = folder.facts, saved.flat()
     changes = _changes(request, saved, facts)
-    if saved.train.select_by == "loss":  # Otherwise it changes the scores that rank the steps.
-        may_change: tuple[str, ...] = (*MAY_CHANGE, "train.scored_examples")
-    else:
-        may_change = MAY_CHANGE
+
+    def may_change(key: str) -> bool:
+        if key in SCORING:
+            return saved.train.select_by == "loss"
+        return key in old and general_key(key).startswith(MAY_CHANGE)
+
     refused = [
         key
         for key, value in changes.items()
-        if not (key in old and general_key(key).startswith(may_change))
-        and not (key in PATH_SETTINGS and redact(str(value)) == old[key])
+        if not may_change(key) and not (key in PATH_SETTINGS and redact(str(value)) == old[key])
     ]
     if bool(changes.get("tuning.teacher", saved.tuning.teacher)) != bool(saved.tuning.teacher):
         refused = [*dict.fromkeys([*refused, "tuning.teacher"])]  # Only its place may change.
@@ -162,8 +171,9 @@ def resumed_config(request: Request, saved: Config, folder: RunFolder) -> Config
 
 
 def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> None:
-    requested, fitted = request.config.flat(), facts.get("fitted", {})
-    kept = {k: v for k, v in config.flat().items() if v != requested.get(k) and k not in fitted}
+    fitted, stored = facts.get("fitted", {}), config.flat()
+    asked = {key: value for key, value in request.settings.items() if key not in fitted}
+    kept = {key: value for key, value in stored.items() if asked.get(key, value) != value}
     if kept:
         listed = " ".join(f"{key}={value}" for key, value in kept.items())
         log.info("These settings come from the run, not the config: %s", redact(listed))
@@ -171,12 +181,11 @@ def _report_kept(request: Request, config: Config, facts: Mapping[str, Any]) -> 
 
 def _changes(request: Request, saved: Config, facts: Mapping[str, Any]) -> dict[str, Any]:
     """The requested settings that differ both from the run's and from its first request's."""
-    old, new = saved.flat(), request.config.flat()
+    old, new = saved.flat(), request.settings
     keys = {"task", *request.user_keys}
     if _names_another_preset(request, saved, facts):
         keys |= {key for key in new if not _describes_machine(key)}
-    keys.discard("provisional")
-    if new["model.context"] in (None, "auto"):
+    if new.get("model.context") in (None, "auto"):
         keys.discard("model.context")
     before = old | facts.get("fitted", {})
     return {k: v for k, v in new.items() if k in keys and v not in (old.get(k), before.get(k))}

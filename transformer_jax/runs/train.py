@@ -12,7 +12,7 @@ from transformer_jax.config.schema import Config, Overrides
 from transformer_jax.errors import UserError, redact
 from transformer_jax.runs import comparison, finishing, fitting, resume
 from transformer_jax.runs.experiment import Experiment, without_secrets
-from transformer_jax.runs.tuning import FrozenWeights
+from transformer_jax.runs.frozen_weights import FrozenWeights
 from transformer_jax.tasks.base import Scores, TaskAssets
 from transformer_jax.tasks.corpora import validation_corpora
 from transformer_jax.training import checkpoints, cluster, trackers, validation
@@ -172,8 +172,6 @@ def run(
         with _tracking(config.train, folder) as tracker:
             loop = Loop(trainer, data.batches, validator, folder, lease, callbacks, tracker)
             progress = loop.run(start, experiment.frozen.weights)
-            if config.train.minutes:
-                cluster.on_first_host(lambda: folder.update_facts(steps=progress.steps))
             scores = finishing.finish(experiment, folder, progress, validator, choices)
             if tracker:
                 numbers = {k: v for k, v in scores.items() if isinstance(v, int | float)}

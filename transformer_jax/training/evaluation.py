@@ -56,11 +56,6 @@ class Evaluator:
         )
         self._task, self._mesh, self._microbatches = task, mesh, microbatches
 
-    def __call__(self, weights: Weights, batches: Batches) -> tuple[float, float]:
-        """The mean loss, and the number of tokens or examples in that mean."""
-        total, weight, _ = self.sums(weights, batches)
-        return total / (weight or 1), weight
-
     def sums(self, weights: Weights, batches: Batches) -> tuple[float, float, dict[str, float]]:
         """The loss, its weight and the task's metrics, each summed over one epoch."""
         total = weight = 0.0

@@ -198,6 +198,11 @@ class Tokenizer:
         settings = json.dumps(self.settings, ensure_ascii=False, indent=1)
         return {"tokenizer.json": self.description, "tokenizer_config.json": settings}
 
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same to both."""
+        own, others = ((x.start, x.end, x.pieces(range(x.size))) for x in (self, other))
+        return own == others
+
     def token_id(self, piece: str) -> int | None:
         """The id of one string of the vocabulary."""
         return self._engine.token_to_id(piece)  # type: ignore[no-any-return]

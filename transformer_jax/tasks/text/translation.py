@@ -17,7 +17,7 @@ from transformer_jax.data.pipeline.corpus import Corpus
 from transformer_jax.data.pipeline.examples import Pairs, Selection
 from transformer_jax.data.pipeline.store import MemoryStore, Store
 from transformer_jax.data.pipeline.token_stream import RecordEncoder
-from transformer_jax.data.tokenizers import casing, scripts, sentences
+from transformer_jax.data.tokenizers import casing, sentences
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.hardware.compute import Compute
@@ -84,6 +84,8 @@ class Translation(CorpusTask[Seq2Seq]):
     def prepare(
         cls, setup: Setup, size: BatchSize, seed: int, known: TaskAssets | None
     ) -> tuple[Self, TrainingData]:
+        if setup.decode.glossary:  # A mistake in it should show before training.
+            Glossary.open(setup.decode.glossary)
         default = None
         if known and known.tokenizer:
             default = Languages(known.tokenizer, known.facts).default_target(setup.decode)
@@ -338,13 +340,10 @@ class Translation(CorpusTask[Seq2Seq]):
 
     def compare(self, outputs: list[str], first: list[str], *others: list[Any]) -> Scores:
         """Corpus BLEU and chrF. A list of further references has None where an example has none."""
-        from sacrebleu.metrics import BLEU, CHRF
-
-        tokenize = self.setup.data.bleu_tokenizer or scripts.bleu_tokenizer(first)
-        bleu = BLEU(tokenize=tokenize, force=True)
+        bleu, chrf = translation_analysis.scorers(first, self.setup.data.bleu_tokenizer)
         return {
             "bleu": bleu.corpus_score(outputs, [first, *others]).score,
-            "chrf": CHRF().corpus_score(outputs, [first, *others]).score,
+            "chrf": chrf.corpus_score(outputs, [first, *others]).score,
             "signature": str(bleu.get_signature()),
         }
 

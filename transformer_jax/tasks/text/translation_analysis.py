@@ -48,11 +48,16 @@ def _reference_streams(outputs: Samples) -> list[Any]:
     return list(map(list, itertools.zip_longest(*map(_references_of, outputs))))
 
 
-def _metrics(outputs: Samples, bleu_tokenizer: str | None) -> dict[str, Any]:
+def scorers(references: list[str], bleu_tokenizer: str | None) -> tuple[Any, Any]:
+    """sacreBLEU's BLEU, by default with the tokenizer for the references' script, and its chrF."""
     from sacrebleu.metrics import BLEU, CHRF
 
-    tokenize = bleu_tokenizer or scripts.bleu_tokenizer([row["reference"] for row in outputs])
-    return {"BLEU": BLEU(tokenize=tokenize, force=True), "chrF": CHRF()}
+    return BLEU(tokenize=bleu_tokenizer or scripts.bleu_tokenizer(references), force=True), CHRF()
+
+
+def _metrics(outputs: Samples, bleu_tokenizer: str | None) -> dict[str, Any]:
+    bleu, chrf = scorers([row["reference"] for row in outputs], bleu_tokenizer)
+    return {"BLEU": bleu, "chrF": chrf}
 
 
 def _by_length(outputs: Samples, metrics: Mapping[str, Any]) -> Samples:
