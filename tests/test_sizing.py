@@ -111,3 +111,12 @@ def test_on_resuming_a_given_setting_goes_over_the_one_that_the_size_chose(pairs
     steps = tiny.latest_step(run) + 2
     tj.train("translation", run, settings | {"train.steps": steps, "decode.length_penalty": 1})
     assert (tiny.latest_step(run), tj.load(run).config.decode.length_penalty) == (steps, 1)
+
+
+def test_time_for_many_passes_goes_to_a_larger_model_but_given_passes_do_not():
+    def sized(**changes):
+        config = tj.load_config("translation", changes)
+        return config.sized(DataSize(5.6e5, 4e6, 100), sizing.LAPTOP._replace(flops=1.6e11))
+
+    assert sized(**{"train.minutes": 15}).model.width == 192
+    assert sized(**{"train.epochs": 18}).model.width == 160

@@ -39,7 +39,9 @@ MOST_EPOCHS = 30
 R_DROP = 1.5
 TARGET_TOKENS = 24
 """Of a usual sentence."""
-PARAMETERS_A_DATA_TOKEN = 6
+USEFUL_EPOCHS = 10
+"""Later passes bring little that is new, so their time is better spent on a larger model."""
+PARAMETERS_A_DATA_TOKEN = 10
 """A model larger than this many times its data only learns the data by heart sooner."""
 SMALL_MODEL = 800_000
 """However little data there is, `auto` may take this many parameters."""
@@ -86,7 +88,7 @@ def choose(
     shape = run.best_shape()
     r_drop = fixed.get("model.r_drop", R_DROP * run.has_time_to_spare(shape))
     tokens = run.tokens(shape, passes=2 if r_drop else 1)
-    batch = run.batch(min(tokens, 10 * data.tokens), shape)  # Later passes bring little new.
+    batch = run.batch(min(tokens, USEFUL_EPOCHS * data.tokens), shape)
     epochs, steps, scale = tokens / data.tokens, tokens / batch, min(128 / shape["model.width"], 2)
     # Nothing need hold a model back in the first few passes, and each doubling needs as much more.
     repetition = max(math.log2(max(epochs, 1) / 3.5), 0)
@@ -137,10 +139,12 @@ class _Run(NamedTuple):
             depths = (max(shape["model.layers"] + change, 1) for change in changes)
             return min((shape | {"model.layers": layers} for layers in depths), key=error)
         most = max(PARAMETERS_A_DATA_TOKEN * self.data.tokens, SMALL_MODEL)
+        enough = USEFUL_EPOCHS * self.data.tokens if self._is_timed else math.inf
 
         def distance(shape: dict[str, Any]) -> float:
             parameters = self.parameters(shape)
-            too_short = math.log(tokens_for(parameters) / self._affordable_tokens(shape))
+            needed = min(tokens_for(parameters), enough)
+            too_short = math.log(needed / self._affordable_tokens(shape))
             return abs(max(too_short / 2, math.log(parameters / most)))
 
         return min(shapes, key=distance)
@@ -208,12 +212,17 @@ class _Run(NamedTuple):
         )
         return float(tokens or (epochs and epochs * self.data.tokens) or by_time)
 
+    @property
+    def _is_timed(self) -> bool:
+        return not any(map(self.fixed.get, LENGTH[:3]))
+
     def has_time_to_spare(self, shape: Mapping[str, Any]) -> bool:
         """Whether a translator runs out of data long before it runs out of time."""
-        is_timed = not any(map(self.fixed.get, LENGTH[:3]))
         epochs = self._affordable_tokens(shape) / self.data.tokens
         has_teacher = self.fixed.get("tuning.teacher")
-        return self.has_encoder and is_timed and not has_teacher and epochs > 1.5 * MOST_EPOCHS
+        return (
+            self.has_encoder and self._is_timed and not has_teacher and epochs > 1.5 * MOST_EPOCHS
+        )
 
     def tokens(self, shape: Mapping[str, Any], passes: int) -> float:
         """With no length given, `auto` reads all of the data, and no run reads it too often."""
