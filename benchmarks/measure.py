@@ -7,12 +7,12 @@ import platform
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 PEERS = Path(__file__).parent / "peers"
+LAUNCHER = Path(__file__).parent / "launcher.py"
 OURS = (sys.executable, "-m", "transformer_jax")
 
 
@@ -26,16 +26,14 @@ class Measured(NamedTuple):
 def measure(*command: object, cache: Path | None = None) -> Measured:
     """`cache` stands in for the user's cache folder, so a new one makes a cold start."""
     env = os.environ | ({"TRANSFORMER_JAX_CACHE": str(cache)} if cache else {})
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, env=env)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+    words = list(map(str, command))
+    with tempfile.NamedTemporaryFile("r") as figures:
+        launch = [sys.executable, str(LAUNCHER), figures.name, *words]
+        process = subprocess.run(launch, stdout=subprocess.PIPE, text=True, env=env, check=False)
         if process.returncode:
-            sys.exit(f"Failed: {' '.join(map(str, command))}")
-        output.seek(0)
-        unit = 1 if sys.platform == "darwin" else 1024
-        return Measured(seconds, usage.ru_maxrss * unit / 1e9, output.read())
+            sys.exit(f"Failed: {' '.join(words)}")
+        seconds, peak = map(float, figures.read().split())
+    return Measured(seconds, peak / 1e9, process.stdout)
 
 
 def pairs(settings: Mapping[str, object]) -> list[str]:
