@@ -81,7 +81,7 @@ def pictures(rng):
 
 
 def recordings(rng):
-    names = ["talk.mp3", "0.wav", "1.wav", "2.wav"]
+    names = ["talk.flac", "0.wav", "1.wav", "2.wav"]
     for name in names:
         soundfile.write(name, rng.uniform(-0.3, 0.3, 8000), 16_000)
     write(table(("file", "text"), *((name, "hi") for name in names)), "calls.tsv", "other.tsv")
