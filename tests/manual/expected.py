@@ -55,7 +55,7 @@ PREDICTIONS = {
     "facebook/esm2_t6_8M_UR50D": r"MQIFVKTLTG[A-Z]TITLEVEPS",
     "google/vit-base-patch16-224": r"{picture}\t(red|green|blue)\t{score}",
     "openai/whisper-tiny": (
-        r'{{"file": ".*/talk\.mp3", "text": ".+", "logprob": -[\d.]+, "language": "en"}}'
+        r'{{"file": ".*/talk\.flac", "text": ".+", "logprob": -[\d.]+, "language": "en"}}'
     ),
     "embedding": r'{{"id": "0", "embedding": \[[-\d.e, ]+\]}}',
     "contacts": r"\d+-\d+( \d+-\d+)*",
