@@ -71,6 +71,21 @@ def test_a_forecast_has_the_next_dates_and_ordered_bands_in_the_series_unit(
     assert tj.load(trained).attention(tmp_path / "a.csv").views[0].keys[-1] == "2021-02-03"
 
 
+@pytest.mark.parametrize(
+    ("quantiles", "printed"),
+    [
+        (5 + np.arange(5) / 3, "5,5.333,5.667,6,6.333"),
+        (1e9 + np.arange(5) / 30, "1000000000,1000000000.0333,1000000000.0667,1000000000.1,"),
+        (np.arange(5) / 3e6, "0,3.33e-07,6.67e-07,1e-06,1.333e-06"),
+        (np.full(5, 0.123456), "0.123456,0.123456,"),
+    ],
+)
+def test_a_forecast_is_printed_to_four_digits_of_its_bands_width(trained, quantiles, printed):
+    bands = {f"q{n}": [x] for n, x in zip((10, 25, 50, 75, 90), quantiles.tolist(), strict=True)}
+    table = tj.load(trained).task.show(None, {"dates": ["2021-02-04"], "series": {"x": bands}})
+    assert table.splitlines()[1].startswith(f"2021-02-04,x,{printed}")
+
+
 def test_a_series_that_is_too_short_gets_advice(tmp_path):
     with pytest.raises(tj.UserError, match=r"280 rows: too few for model\.horizon=96"):
         tj.prepare("forecasting", {"data.train": write(tmp_path / "a.csv")})

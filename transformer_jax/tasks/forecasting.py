@@ -5,6 +5,7 @@ import dataclasses
 import io
 import logging
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -264,8 +265,15 @@ class Forecasting(Task[Forecaster]):
         writer.writerow(["date", "series", *BANDS])
         for name, bands in result["series"].items():
             for date, *values in zip(result["dates"], *bands.values(), strict=True):
-                writer.writerow([date, printable(name), *(f"{value:.12g}" for value in values)])
+                writer.writerow([date, printable(name), *_spelled(values)])
         return text.getvalue().rstrip("\n")
+
+
+def _spelled(quantiles: Sequence[float]) -> list[str]:
+    """To four digits of the band's width, so that a large number keeps its small changes."""
+    width = max(quantiles) - min(quantiles)
+    decimals = 3 - Decimal(width).adjusted() if width else 15
+    return [f"{round(value, decimals):.15g}" for value in quantiles]
 
 
 def _edges(split: Sequence[float], rows: int) -> list[int]:
