@@ -10,11 +10,12 @@ from jaxtyping import Array, Int
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import BLOCK, Heads, Scoring
 from transformer_jax.layers.attention.mechanisms import sparse
+from transformer_jax.layers.attention.mechanisms.full import Stateful
 from transformer_jax.layers.positions import positions_in
 
 
 @dataclasses.dataclass(frozen=True)
-class Compressed(sparse.Sparse):
+class Compressed(Stateful):
     """Each run of `factor` tokens has one key and one value: their means.
 
     Under a causal mask, a token's own run counts only as far as that token.
@@ -60,11 +61,35 @@ class Compressed(sparse.Sparse):
         parts = (jnp.where(before >= n, jnp.roll(x, n, axis=1), 0) for n in range(self.factor))
         return (sum(parts) / (before + 1)).astype(x.dtype)
 
-    def entries(self, capacity: int) -> int:
-        return -(-capacity // self.factor)
+    def empty_state(
+        self, rows: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
+    ) -> tuple[Array, ...]:
+        """Each run's key and value, and 1 + the position of its last token so far."""
+        runs = -(-capacity // self.factor)
+        zeros = jnp.zeros((rows, kv_heads, runs, head_dim), dtype)
+        return zeros, zeros, jnp.zeros((rows, runs), jnp.int32)
 
-    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], Array]:
-        return position // self.factor, 1 / (position % self.factor + 1)
+    def step(
+        self,
+        heads: tuple[Heads, Heads, Heads],
+        position: Int[Array, "rows"],
+        state: tuple[Array, ...],
+        scoring: Scoring,
+        layout: Layout,
+    ) -> tuple[Heads, tuple[Array, ...]]:
+        rows, run = jnp.arange(len(position)), position // self.factor
+        share = 1 / (position % self.factor + 1)[:, None, None]
+
+        def averaged_in(means: Array, new: Heads) -> Array:
+            mixed = (1 - share) * means[rows, :, run] + share * new[:, 0]
+            return means.at[rows, :, run].set(mixed.astype(means.dtype))
+
+        kept = averaged_in(state[0], heads[1]), averaged_in(state[1], heads[2])
+        ends = state[2].at[rows, run].set(position + 1)
+        ahead = (ends - 1 - position[:, None])[:, None]
+        key, value = (x.swapaxes(1, 2) for x in kept)
+        output = sparse.read(heads[0], key, value, ends[:, None] > 0, ahead, scoring, layout)
+        return output, (*kept, ends)
 
     def span(self, length: int) -> int:
         return length // self.factor + 1

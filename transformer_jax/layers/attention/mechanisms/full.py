@@ -54,7 +54,18 @@ FULL = Mechanism()
 
 
 @dataclasses.dataclass(frozen=True)
-class Stateful(Mechanism, abc.ABC):
+class Blockwise(Mechanism):
+    """A mechanism that works block by block, and so never holds all of its weights."""
+
+    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
+        """An output is a weighted sum of values, so one-hot values bring the weights out."""
+        length = key.shape[1]
+        one_hot = jnp.broadcast_to(jnp.eye(length)[:, None], (*key.shape[:3], length))
+        return self.attend(query, key, one_hot, scoring, layout).swapaxes(1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stateful(Blockwise, abc.ABC):
     """A mechanism whose cache is smaller than all keys, since each token overwrites some of it."""
 
     @abc.abstractmethod
@@ -97,15 +108,6 @@ class Stateful(Mechanism, abc.ABC):
 
         inputs = query, key, value, layout.new_tokens.positions
         return kv_cache.scan(step, inputs, layout.new_tokens.real)
-
-    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
-        return self.attend(query, key, one_hot_values(key), scoring, layout).swapaxes(1, 2)
-
-
-def one_hot_values(key: Heads) -> Heads:
-    """An output is a weighted sum of values, so these values bring the weights out."""
-    length = key.shape[1]
-    return jnp.broadcast_to(jnp.eye(length)[:, None], (*key.shape[:3], length))
 
 
 def for_each_head(query: Heads, x: Heads) -> Heads:

@@ -1,6 +1,5 @@
 """What the mechanisms share in which a query reads only some keys."""
 
-import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,49 +12,7 @@ from transformer_jax.layers.attention import kernels
 from transformer_jax.layers.attention.context import Layout
 from transformer_jax.layers.attention.kernels import Heads, Scoring
 from transformer_jax.layers.attention.masks import Mask
-from transformer_jax.layers.attention.mechanisms.full import Stateful
 from transformer_jax.layers.dropout import fold
-
-
-@dataclasses.dataclass(frozen=True)
-class Sparse(Stateful):
-    """Its state is a few entries of keys and values, and 1 + the position that each stands for."""
-
-    @abc.abstractmethod
-    def entries(self, capacity: int) -> int:
-        """The entries that a sequence of this length needs."""
-
-    @abc.abstractmethod
-    def entry(self, position: Int[Array, "rows"]) -> tuple[Int[Array, "rows"], Array | float]:
-        """Where a new token goes, and the share of that entry that it takes over."""
-
-    def empty_state(
-        self, rows: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
-    ) -> tuple[Array, ...]:
-        zeros = jnp.zeros((rows, kv_heads, self.entries(capacity), head_dim), dtype)
-        return zeros, zeros, jnp.zeros((rows, self.entries(capacity)), jnp.int32)
-
-    def step(
-        self,
-        heads: tuple[Heads, Heads, Heads],
-        position: Int[Array, "rows"],
-        state: tuple[Array, ...],
-        scoring: Scoring,
-        layout: Layout,
-    ) -> tuple[Heads, tuple[Array, ...]]:
-        rows, (entry, share) = jnp.arange(len(position)), self.entry(position)
-        share = jnp.reshape(share, (-1, 1, 1))
-
-        def put(old: Array, new: Heads) -> Array:
-            mixed = (1 - share) * old[rows, :, entry] + share * new[:, 0]
-            return old.at[rows, :, entry].set(mixed.astype(old.dtype))
-
-        kept = put(state[0], heads[1]), put(state[1], heads[2])
-        ends = state[2].at[rows, entry].set(position + 1)
-        ahead = (ends - 1 - position[:, None])[:, None]
-        key, value = (x.swapaxes(1, 2) for x in kept)
-        output = read(heads[0], key, value, ends[:, None] > 0, ahead, scoring, layout)
-        return output, (*kept, ends)
 
 
 def read(

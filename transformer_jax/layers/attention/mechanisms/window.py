@@ -13,19 +13,14 @@ from transformer_jax.layers.attention.kernels import Heads, Scoring
 from transformer_jax.layers.attention.kv_cache import SPARE_ENTRIES, KeysValues, LayerCache
 from transformer_jax.layers.attention.masks import Mask
 from transformer_jax.layers.attention.mechanisms import sparse
-from transformer_jax.layers.attention.mechanisms.full import (
-    Mechanism,
-    Weights,
-    for_each_head,
-    one_hot_values,
-)
+from transformer_jax.layers.attention.mechanisms.full import Blockwise, for_each_head
 from transformer_jax.layers.attention.ring import Ring
 from transformer_jax.layers.capping import soft_cap
 from transformer_jax.layers.dropout import dropout, fold
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(Mechanism):
+class Window(Blockwise):
     """A token reads those that are fewer than `size` positions away."""
 
     size: int
@@ -111,9 +106,6 @@ class Window(Mechanism):
             ), None
 
         return jax.lax.scan(nth, output, jnp.arange(self.global_tokens))[0]
-
-    def weights(self, query: Heads, key: Heads, scoring: Scoring, layout: Layout) -> Weights:
-        return self.attend(query, key, one_hot_values(key), scoring, layout).swapaxes(1, 2)
 
     def empty_cache(
         self, slots: int, beams: int, capacity: int, kv_heads: int, head_dim: int, dtype: Any
