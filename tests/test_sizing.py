@@ -79,6 +79,13 @@ def test_the_choice_is_printed_and_stored_and_outlasts_another_machine(
     assert tj.load(run).config == stored
 
 
+def test_no_choice_is_printed_where_every_setting_is_given(pairs_file, caplog):
+    given = {"model.dropout": 0.1, "optimizer.weight_decay": 0.1, "data.train": pairs_file}
+    tj.prepare("shakespeare-best", given)
+    assert "tokens to train on" in caplog.text
+    assert "chose" not in caplog.text
+
+
 def test_adapting_a_run_of_ours_keeps_its_recipe(translation_run):
     adapted = tj.load_config("translation", {"model.pretrained": translation_run})
     original = tj.load(translation_run).config

@@ -59,8 +59,8 @@ def sized(config: Config, device: Device, count: int) -> Config:
     final = config.sized(find_task(config.task).measure(config), machine)
     values = final.flat()
     keys = (k for k in config.provisional.split(",") if sizing.has_effect(k, values[k]))
-    chosen = (f"{k}={values[k]}" for k in keys)
-    log.info("model.size=%s chose %s.", config.model.size, " ".join(chosen))
+    if chosen := " ".join(f"{k}={values[k]}" for k in keys):
+        log.info("model.size=%s chose %s.", config.model.size, chosen)
     return final
 
 
