@@ -44,7 +44,7 @@ peers: .venv-peers/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch pillow scipy soundfile "transformers>=5" ctranslate2 peft \
+	.venv-peers/bin/python -m pip install --quiet torch timm pillow scipy soundfile "transformers>=5" ctranslate2 peft \
 		joeynmt lm-eval trl protobuf importlib-metadata sentencepiece==0.2.0
 	touch $@
 
