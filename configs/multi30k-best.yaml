@@ -1,19 +1,20 @@
-# Multi30k, English to German, larger and longer and with R-Drop, for a better score.
+# Multi30k in both directions, with R-Drop. docs/translation.md has a second command that finishes it.
 extends: multi30k
 data:
   vocabulary: 5000
   copying: 0
+  both_directions: true
 model:
   layers: 4
   decoder_layers: 3
-  width: 160
-  heads: 5
-  feed_forward: 448
-  dropout: 0.25
+  width: 192
+  heads: 6
+  feed_forward: 512
+  dropout: 0.22
   r_drop: 2
 train:
-  epochs: 34
-  batch_tokens: 2560
+  epochs: 24
+  batch_tokens: 3072
   average: 0.997
   eval_every: 1000
 optimizer:
@@ -21,4 +22,3 @@ optimizer:
   weight_decay: 0.12
 decode:
   beams: 5
-  length_penalty: 1.8
